@@ -1,0 +1,48 @@
+"""Explain a PyTorch model, grade the explanations and measure fairness, in MLflow."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlflow_xai.api import compare, dataset, evaluate, explain, load, log
+    from mlflow_xai.core.errors import InputError, Skip
+    from mlflow_xai.core.results import Results
+    from mlflow_xai.explainers.custom import explainer
+    from mlflow_xai.fairness.aif360 import reweigh
+    from mlflow_xai.metrics.registry import metric
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "Results",
+    "Skip",
+    "compare",
+    "dataset",
+    "evaluate",
+    "explain",
+    "explainer",
+    "load",
+    "log",
+    "metric",
+    "reweigh",
+]
+
+# MLflow imports this package for everybody, so each name loads its module on first use.
+_HOMES = {
+    "InputError": "core.errors",
+    "Results": "core.results",
+    "Skip": "core.errors",
+    "explainer": "explainers.custom",
+    "metric": "metrics.registry",
+    "reweigh": "fairness.aif360",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from mlflow_xai.cli import main
+
+main()

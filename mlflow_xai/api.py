@@ -1,0 +1,158 @@
+"""The public functions. Each imports the heavy libraries that it needs when it is called."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlflow_xai.config import Options, parse
+from mlflow_xai.core.errors import InputError
+
+if TYPE_CHECKING:
+    from mlflow_xai.comparison import Comparison
+    from mlflow_xai.core.results import Results
+    from mlflow_xai.data.samples import Samples
+    from mlflow_xai.tracking.dataset import XaiDataset
+
+
+def dataset(
+    inputs: Any = None,
+    targets: Any = None,
+    *,
+    masks: Any = None,
+    sensitive: Any = None,
+    attributions: Any = None,
+    predictions: Any = None,
+    weights: Any = None,
+    clusters: Any = None,
+    ids: Any = None,
+    feature_names: Sequence[str] | None = None,
+    name: str | None = None,
+) -> XaiDataset:
+    """An MLflow dataset of inputs of any shape, with all else that is known of each row.
+
+    Args:
+        inputs: An array, tensor, memory map, DataFrame, torch Dataset or DataLoader, a list of image paths or of
+            texts, or a tuple for a model of several inputs. With a DataFrame, the other arguments may name columns.
+        targets: The true labels or values.
+        masks: Where the object is: an array, or for each row an array, an image file or None.
+        sensitive: Each attribute's name to its values, or a DataFrame.
+        attributions: Each name to maps that were made elsewhere.
+        predictions: Labels or probabilities that stand in for the model's in accuracy and fairness.
+        weights: Each row's weight in accuracy and fairness.
+        clusters: Marks rows that are not independent, such as one patient's images.
+        ids: Each row's name in the results. By default its position.
+        feature_names: The names of an array's columns.
+        name: The data set's name in MLflow.
+    """
+    from mlflow_xai.data.samples import gather, with_columns
+    from mlflow_xai.tracking.dataset import XaiDataset
+
+    parts = {"targets": targets, "masks": masks, "sensitive": sensitive, "predictions": predictions}
+    parts |= {"weights": weights, "clusters": clusters, "ids": ids}
+    columns = {role: given for role, given in parts.items() if isinstance(given, str)}
+    if isinstance(sensitive, list) and hasattr(inputs, "columns") and set(sensitive) <= set(inputs.columns):
+        columns["sensitive"] = sensitive
+    values = {role: given for role, given in parts.items() if role not in columns}
+    samples = gather(inputs, attributions=attributions, feature_names=feature_names, name=name, **values)
+    return XaiDataset(with_columns(samples, parse(columns)) if columns else samples)
+
+
+def evaluate(model: Any, data: Any, **options: Any) -> Results:
+    """Explains the model, grades the explanations and measures fairness, with no tracking.
+
+    Args:
+        model: A module, a model URI, a loaded pyfunc, or None where the data holds attributions or predictions.
+        data: What `dataset` returns, a DataFrame, an array, or the path of a CSV, Parquet or .npz file.
+        options: As in `evaluator_config`; see `docs/options.md`.
+    """
+    parsed = parse(options)
+    samples = as_samples(data, parsed)
+    return run(_as_model(model), samples, parsed)
+
+
+def explain(model: Any, inputs: Any, explainer: Any, *, target: Any = None, **parameters: Any) -> Any:
+    """The attributions as a tensor of the inputs' shape, or a tuple for a model of several inputs.
+
+    Grad-CAM has one channel, and text has a value for each of the tokenizer's positions. Raises `Skip` if the method
+    cannot be right on this model.
+
+    Args:
+        model: A module or a model URI.
+        inputs: As for `dataset`.
+        explainer: A name or a callable.
+        target: One class or one for each row. By default the predicted class.
+        parameters: The explainer's, `baseline`, and options that describe the model or the data, such as `task`.
+    """
+    from mlflow_xai.engine.explain import attributions
+
+    return attributions(_as_model(model), as_samples(inputs, Options()), explainer, target, parameters)
+
+
+def log(results: Results, *, run_id: str | None = None, model_id: str | None = None) -> str:
+    """Logs results to that run, or the active one, or a new one. Returns the run's id."""
+    from mlflow_xai.tracking import runs
+
+    return runs.log_to_run(results, run_id, None, model_id)
+
+
+def load(run_id: str | os.PathLike[str], *, metric_prefix: str | None = None, step: int | None = None) -> Results:
+    """The results that a run stored, or that were saved in a folder. Of several, the last that fits."""
+    from mlflow_xai import storage
+
+    if (Path(run_id) / storage.SUMMARY).is_file():
+        return storage.read(Path(run_id).joinpath)
+    from mlflow_xai.tracking import runs
+
+    return runs.load(str(run_id), metric_prefix, step)
+
+
+def compare(run_ids: Sequence[str], *, metric_prefix: str | None = None) -> Comparison:
+    """Logged evaluations against the first, from what the runs stored."""
+    from mlflow_xai.comparison import Comparison
+    from mlflow_xai.tracking import runs
+
+    run_ids = [run_ids] if isinstance(run_ids, str) else list(run_ids)
+    if len(run_ids) < 2:
+        raise InputError("A comparison needs two runs or more.")
+    return Comparison([(run, runs.name_of(run), runs.load(run, metric_prefix, None)) for run in run_ids])
+
+
+def run(model: Any, samples: Samples, options: Options, show_table: bool = True) -> Results:
+    """The engine, with the table at its end. After Ctrl-C the finished work is saved."""
+    from mlflow_xai.engine import runner
+
+    try:
+        results = runner.run(model, samples, options)
+    except runner.Interrupted as interrupted:
+        from mlflow_xai import storage
+
+        print(f"xai: {interrupted.results.partial} {storage.rescue(interrupted.results)}", file=sys.stderr)
+        raise KeyboardInterrupt from None
+    if options.progress and show_table:
+        print(results, file=sys.stderr)
+    return results
+
+
+def as_samples(data: Any, options: Options) -> Samples:
+    from mlflow_xai.data.files import read_data
+    from mlflow_xai.data.samples import Samples, gather
+
+    if isinstance(getattr(data, "samples", None), Samples):
+        return data.samples
+    if hasattr(data, "to_evaluation_dataset"):
+        from mlflow_xai.tracking.dataset import samples_of
+
+        return samples_of(data.to_evaluation_dataset())
+    return read_data(Path(data), options) if isinstance(data, str | os.PathLike) else gather(data)
+
+
+def _as_model(model: Any) -> Any:
+    if not isinstance(model, str | os.PathLike) and not hasattr(model, "get_raw_model"):
+        return model
+    from mlflow_xai.tracking import models
+
+    return models.unwrap(models.load(str(model))[0] if isinstance(model, str | os.PathLike) else model)

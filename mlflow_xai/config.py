@@ -1,0 +1,131 @@
+"""The options: one model for `evaluator_config`, `evaluate`, YAML files and the command line."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from mlflow_xai.core.errors import InputError, unknown
+from mlflow_xai.core.overlap import DEFAULT_POOLING, POOLINGS
+
+
+def _listed(value: Any) -> Any:
+    """One value stands for a list of one, and an array for the list of its values."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _by_name(value: Any) -> Any:
+    """Names, callables and mappings, alone or in a list, as one mapping from name to parameters or callable."""
+    if value is None:
+        return None
+    merged: dict[Any, Any] = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, Mapping):
+            entries = {name: {} if given is None else given for name, given in item.items()}
+        elif callable(item):
+            entries = {getattr(item, "__name__", type(item).__name__).strip("<>"): item}
+        elif isinstance(item, str):
+            entries = {item: {}}
+        else:
+            raise ValueError("give a list of names, or a mapping from name to parameters")
+        for name, given in entries.items():
+            if merged.setdefault(name, given) is not given and merged[name] != given:
+                raise ValueError(f"{name!r} is given twice; give each its own label")
+    return merged
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Values = Annotated[list[Any], BeforeValidator(_listed)]
+Numbers = Annotated[list[float], BeforeValidator(_listed)]
+Side = Annotated[int, Field(ge=1, le=8192)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class ImageOptions(_Strict):
+    size: Side | tuple[Side, Side] | None = None
+    mean: Numbers = [0.0]
+    std: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)] = [1.0]
+
+
+class Options(_Strict):
+    """Every option. `docs/options.md` says what each means."""
+
+    explainers: Annotated[dict[str, Any] | None, BeforeValidator(_by_name)] = None
+    metrics: Annotated[dict[str, dict[str, Any]] | None, BeforeValidator(_by_name)] = None
+    controls: bool = True
+
+    task: Literal["classification", "regression", "multilabel"] = "classification"
+    classes: Values | None = None
+    threshold: float = Field(0.5, gt=0, lt=1)
+    target: Any = "predicted"
+    output: str | None = None
+
+    baseline: Any = "mean"
+    pooling: str = DEFAULT_POOLING
+    relevance: Literal["signed", "abs", "positive"] = "signed"
+    features: dict[str, Values] = {}
+    categorical: Values = []
+    max_samples: int | None = Field(256, ge=1)
+
+    inputs: Names | None = None
+    targets: str | None = None
+    predictions: str | None = None
+    masks: str | None = None
+    sensitive: Names = []
+    weights: str | None = None
+    clusters: str | None = None
+    ids: str | None = None
+    image: ImageOptions | None = None
+    mask_values: Numbers | None = None
+    channels_last: bool | None = None
+
+    privileged: dict[str, Any] = {}
+    favorable_label: Any = None
+    min_group_size: int = Field(30, ge=1)
+    bins: dict[str, Numbers] = {}
+    intersect: list[Names] = []
+    slice_by: str | None = None
+
+    seed: int = Field(0, ge=0)
+    batch_size: int | None = Field(None, ge=1)
+    device: Annotated[str | None, BeforeValidator(lambda value: value and str(value))] = None
+    heatmaps: int = Field(12, ge=0, le=1000)
+    progress: bool = True
+    metric_prefix: str = Field("", pattern=r"^([\w\-][\w.\- ]*/?)*$", max_length=40)
+    step: int | None = Field(None, ge=0)
+    time_budget: float | None = Field(None, gt=0)
+    cache_dir: Path | None = None
+    workers: int | None = Field(None, ge=1)
+    ray_address: str | None = None
+
+    @field_validator("intersect", mode="before")
+    @classmethod
+    def _one_crossing_or_several(cls, value: Any) -> Any:
+        return [value] if value and all(isinstance(name, str) for name in value) else value
+
+    @field_validator("pooling")
+    @classmethod
+    def _known_pooling(cls, value: str) -> str:
+        if value != "all" and value not in POOLINGS:
+            raise unknown("pooling", value, [*POOLINGS, "all"])
+        return value
+
+
+def parse(given: Mapping[str, Any]) -> Options:
+    """The options, checked. None stands for the default, except in `max_samples`, where it means every row."""
+    for name in given:
+        if name not in Options.model_fields:
+            raise unknown("option", name, Options.model_fields)
+    try:
+        return Options(**{name: value for name, value in given.items() if value is not None or name == "max_samples"})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if problem["type"] == "extra_forbidden":
+            raise unknown("key of `image`", problem["loc"][-1], ImageOptions.model_fields) from None
+        cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        raise InputError(f"Option `{problem['loc'][0]}` cannot be {problem['input']!r:.80}: {cause}.") from None

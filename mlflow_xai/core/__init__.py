@@ -1,0 +1,1 @@
+"""The types and numerics that every other layer shares."""

@@ -1,0 +1,68 @@
+"""The two ways in which work is refused: bad input, and a need that is not met."""
+
+import difflib
+from collections.abc import Iterable
+from enum import StrEnum
+
+
+class InputError(ValueError):
+    """The data, the model or an option cannot be used. The message names the cause and the remedy."""
+
+
+class Need(StrEnum):
+    """What a metric or an explainer cannot do without. It is also the kind of a skip."""
+
+    MODEL = "model"
+    EXPLAINER = "explainer"
+    MASKS = "masks"
+    CLASSES = "classes"
+    THREE_CLASSES = "three_classes"
+    GRID = "grid"
+    IMAGE = "image"
+    CONTINUOUS = "continuous"
+    BASELINE = "baseline"
+    GRADIENTS = "gradients"
+    LAYERS = "layers"
+    LABELS = "labels"
+    FAVORABLE_LABEL = "favorable_label"
+    GROUPS = "groups"
+    DEFINED = "defined"
+    SUPPORT = "support"
+
+
+class Skip(InputError):
+    """Something cannot be computed rightly here. `evaluate` lists it and goes on; `explain` raises it."""
+
+    def __init__(self, need: Need, reason: str, remedy: str) -> None:
+        super().__init__(need, reason, remedy)
+        self.need, self.reason, self.remedy = need, reason, remedy
+
+    def __str__(self) -> str:
+        return f"{self.reason} {self.remedy}"
+
+    def row(self, metric: str, explainer: str = "", attribute: str = "") -> dict[str, str]:
+        """This skip as a row of `Results.skipped`."""
+        where = {"explainer": explainer, "metric": metric, "attribute": attribute}
+        return where | {"need": str(self.need), "reason": self.reason, "remedy": self.remedy}
+
+
+def listing(values: Iterable[object], most: int = 12) -> str:
+    """The values, quoted and cut short, for a message."""
+    shown = [repr(value.item() if hasattr(value, "item") else value) for value in values]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
+    """The error for a name that does not exist. It suggests the nearest one and lists the rest."""
+    known = list(known)
+    folded = {str(candidate).casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    hint = f" Did you mean {listing([folded[nearest[0]]])}?" if nearest else ""
+    choices = f"Choose from: {listing(known, 50)}." if known else "There are none to choose from."
+    return InputError(f"Unknown {what} {name!r}.{hint} {choices}")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:300]}"

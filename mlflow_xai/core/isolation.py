@@ -1,0 +1,56 @@
+"""Leaves the caller's random generators and torch's switches as they were."""
+
+import random
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+# The generators and switches belong to the process, so evaluations in threads take turns.
+_TURN = threading.RLock()
+
+
+@contextmanager
+def kept_generators() -> Iterator[None]:
+    """Restores the global generators of Python, NumPy and torch on the way out."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with _TURN, torch.random.fork_rng(gpus, device_type="cuda"):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """The engine's surroundings: full float32 on a GPU, gradients only where asked for, and a quiet Captum."""
+    switches = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    with kept_generators(), warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
+        warnings.filterwarnings("ignore", r"Setting (forward, )?backward hooks|Input Tensor \d+ did not already")
+        precisions = [switch.fp32_precision for switch in switches]
+        try:
+            for switch in switches:
+                switch.fp32_precision = "ieee"
+            yield
+        finally:
+            for switch, precision in zip(switches, precisions):
+                switch.fp32_precision = precision
+
+
+def seed_globals(seed: int) -> None:
+    """Seeds the global generators, for code that knows no others. Call it inside `isolated`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+def next_draws(device: torch.device) -> tuple[float, ...]:
+    """A number from each global generator."""
+    return random.random(), np.random.random(), float(torch.rand(())), float(torch.rand((), device=device))

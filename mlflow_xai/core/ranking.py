@@ -1,0 +1,53 @@
+"""Sorting and correlation along the last axis. On the CPU, NumPy's vectorised sort is several times torch's."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LOW_BITS = 0xFFFFFFFF
+
+
+def sort(values: Tensor) -> Tensor:
+    if values.device.type == "cpu":
+        return torch.from_numpy(np.sort(values.numpy()))
+    return values.sort().values
+
+
+def _sorted_keys(values: Tensor) -> Tensor:
+    """Sorted 64-bit keys: the value in the high half, its position in the low half."""
+    if values.is_floating_point():
+        bits = (values.float() + 0.0).view(torch.int32)  # adding zero makes -0.0 equal to 0.0
+        values = bits ^ (bits >> 31).bitwise_and_(0x7FFFFFFF)
+    positions = torch.arange(values.shape[-1], device=values.device)
+    return sort(values.long().bitwise_left_shift_(32).bitwise_or_(positions))
+
+
+def argsort(values: Tensor) -> Tensor:
+    """The stable ascending order of 32-bit values."""
+    return _sorted_keys(values).bitwise_and_(_LOW_BITS)
+
+
+def places(values: Tensor, shuffle: Tensor) -> Tensor:
+    """Each value's place from the highest, which is 0. Ties fall in the order of `shuffle`."""
+    order = shuffle.gather(-1, argsort(-values.gather(-1, shuffle)))
+    counting = torch.arange(values.shape[-1], device=values.device, dtype=torch.int32).expand_as(order)
+    return torch.empty_like(order, dtype=torch.int32).scatter_(-1, order, counting)
+
+
+def ranks(values: Tensor) -> Tensor:
+    """Ranks from 0, with ties given their mean."""
+    keys = _sorted_keys(values)
+    ordered = keys >> 32
+    opens = torch.ones_like(keys, dtype=torch.bool)
+    opens[..., 1:] = ordered[..., 1:] != ordered[..., :-1]
+    tie = opens.cumsum(-1).sub_(1)
+    sizes = torch.zeros_like(keys).scatter_add_(-1, tie, keys.new_ones(()).expand_as(keys))
+    middles = (2 * sizes.cumsum(-1) - sizes - 1).float().div_(2).gather(-1, tie)
+    return torch.empty_like(middles).scatter_(-1, keys.bitwise_and_(_LOW_BITS), middles)
+
+
+def pearson(first: Tensor, second: Tensor) -> Tensor:
+    """Pearson's r; NaN where either side is constant."""
+    first, second = (side.double() - side[..., :1] for side in (first, second))
+    first, second = (side.sub_(side.mean(-1, keepdim=True)) for side in (first, second))
+    return (torch.linalg.vecdot(first, second) / (first.norm(dim=-1) * second.norm(dim=-1))).clamp_(-1, 1)

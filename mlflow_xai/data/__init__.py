@@ -1,0 +1,1 @@
+"""Users' data, checked once and read a batch at a time."""

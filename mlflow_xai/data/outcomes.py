@@ -1,0 +1,136 @@
+"""Labels and predictions as positions among the classes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mlflow_xai.config import Options
+from mlflow_xai.core.errors import InputError, listing, unknown
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """What was true and what was predicted for every row: class positions, or numbers in a regression."""
+
+    classes: list[Any] | None
+    truth: np.ndarray | None
+    predicted: np.ndarray | None = None
+    logits: np.ndarray | None = None
+    """(rows, classes), where there are scores. Two classes have the log-odds against and for the second."""
+
+    def at(self, rows: np.ndarray) -> "Outcomes":
+        parts = (self.truth, self.predicted, self.logits)
+        return Outcomes(self.classes, *(None if part is None else part[rows] for part in parts))
+
+    @cached_property
+    def _log_total(self) -> np.ndarray:
+        assert self.logits is not None
+        top = self.logits.max(1)
+        return top + np.log(np.exp(self.logits - top[:, None], dtype=float).sum(1))
+
+    def probability(self, position: int | np.ndarray) -> np.ndarray:
+        """Each row's probability of that class."""
+        assert self.logits is not None
+        chosen = self.logits[np.arange(len(self.logits)), position].astype(float)
+        two = self.logits.shape[1] == 2
+        return special.expit(chosen) if two else np.exp(chosen - self._log_total)
+
+    def score(self, position: int) -> np.ndarray:
+        """A number that orders the rows by their probability of that class."""
+        assert self.logits is not None
+        return self.logits[:, position] - (0 if self.logits.shape[1] == 2 else self._log_total)
+
+
+def decide(logits: Any, threshold: float) -> Any:
+    """The predicted class for each row of an array or a tensor."""
+    if logits.shape[-1] != 2:
+        return logits.argmax(-1)
+    return 1 * (logits[..., 1] >= float(special.logit(threshold)))
+
+
+def position_of(label: Any, known: Sequence[Any], what: str) -> int:
+    """Where a label given in the options stands. "1" finds 1, since files and the command line blur the two."""
+    for same in (lambda other: other == label, lambda other: str(other) == str(label)):
+        for position, other in enumerate(known):
+            if same(other):
+                return position
+    raise unknown(what, label, known)
+
+
+def encode(values: np.ndarray, classes: Sequence[Any], what: str) -> np.ndarray:
+    """Each value's position among the classes."""
+    if values.ndim == 2 and values.shape[1] == len(classes) and np.isin(values, (0, 1)).all():
+        if (values.sum(1) == 1).all():
+            return values.argmax(1)
+    if values.ndim != 1:
+        raise InputError(f"{what} have shape {values.shape}. Give one label for each row, or set task='multilabel'.")
+    codes, present = pd.factorize(values)
+    lookup = {str(label): position for position, label in enumerate(classes)}
+    lookup |= {label: position for position, label in enumerate(classes)}
+    places = [lookup.get(label, lookup.get(str(label))) for label in present.tolist()]
+    strangers = [label for label, place in zip(present.tolist(), places) if place is None]
+    if strangers:
+        raise InputError(
+            f"{what} hold {listing(strangers)}, outside the {len(classes)} classes {listing(classes)}. Set `classes` "
+            "to the labels in the order of the model's outputs."
+        )
+    return np.array(places)[codes]
+
+
+def chosen_output(width: int, options: Options) -> int | None:
+    """The one finding or regression output that `target` picks, or None in plain classification."""
+    if options.task == "classification":
+        return None
+    unset = isinstance(options.target, str) and options.target in ("predicted", "label")
+    if width == 1 and unset:
+        return 0
+    if unset or np.ndim(options.target):
+        raise InputError(f"This {options.task} task has {width} outputs. Pick one with `target`, as in target=0.")
+    if options.classes and len(options.classes) != width:
+        raise InputError(f"`classes` has {len(options.classes)} entries, but there are {width} outputs.")
+    if options.classes and isinstance(options.target, int) and options.target not in options.classes:
+        return position_of(options.target, range(width), "target")
+    return position_of(options.target, options.classes or range(width), "target")
+
+
+def one_column(values: np.ndarray, options: Options) -> np.ndarray:
+    """The column that `target` picks, where each row has several findings or outputs."""
+    column = chosen_output(values.shape[1], options) if values.ndim == 2 else None
+    return values if column is None else values[:, column]
+
+
+def numbers(values: np.ndarray, what: str) -> np.ndarray:
+    if values.dtype.kind not in "biuf" or values.ndim != 1:
+        raise InputError(f"{what} of a regression must be one number for each row.")
+    return values.astype(float)
+
+
+def holds_scores(predictions: np.ndarray, labels: Sequence[Any]) -> bool:
+    """Whether stored predictions are scores, and not labels."""
+    if predictions.ndim > 1 or predictions.dtype.kind != "f":
+        return predictions.ndim > 1
+    return bool((predictions != predictions.round()).any() and not set(pd.unique(predictions)) <= set(labels))
+
+
+def from_scores(scores: np.ndarray) -> np.ndarray:
+    """Stored scores as logits. One column is the second class's probability; several are probabilities or logits."""
+    scores = scores.astype(float)
+    probabilities = scores.min() >= 0 and scores.max() <= 1
+    if scores.ndim == 1:
+        if not probabilities:
+            raise InputError(
+                "The predictions are neither labels nor probabilities. Give one of those, or set task='regression'."
+            )
+        odds = special.logit(scores)
+    else:
+        if probabilities and np.allclose(scores.sum(1), 1, atol=1e-2):
+            scores = np.log(scores.clip(min=1e-300))
+        if scores.shape[1] > 2:
+            return scores
+        odds = scores[:, 1] - scores[:, 0]
+    return np.stack([-odds, odds], axis=1).clip(-750, 750)

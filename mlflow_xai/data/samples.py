@@ -1,0 +1,219 @@
+"""A data set: inputs, and all else that is known of each row."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from mlflow_xai.config import Options
+from mlflow_xai.core.errors import InputError, listing, unknown
+from mlflow_xai.core.isolation import kept_generators
+from mlflow_xai.data.images import ImageFiles, is_path
+from mlflow_xai.data.masks import Masks
+from mlflow_xai.data.sources import Array, Several, Source, Table, TorchRows, as_array
+from mlflow_xai.data.texts import Texts
+
+COLUMN_OPTIONS = ("targets", "predictions", "masks", "weights", "clusters", "ids")
+
+
+@dataclass(frozen=True)
+class Samples:
+    size: int
+    inputs: Source | None
+    targets: np.ndarray | None
+    masks: Masks | None
+    sensitive: dict[str, pd.Categorical]
+    attributions: dict[str, Source]
+    predictions: np.ndarray | None
+    weights: np.ndarray | None
+    clusters: np.ndarray | None
+    """Codes from 0."""
+    ids: np.ndarray | None
+    feature_names: list[str] | None
+    name: str | None
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """A digest of each part that is there."""
+        names = ("inputs", *COLUMN_OPTIONS)
+        parts = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        parts |= {f"sensitive/{name}": groups for name, groups in self.sensitive.items()}
+        parts |= {f"attributions/{name}": maps for name, maps in self.attributions.items()}
+        with kept_generators():
+            return {name: _digest(part)[:32] for name, part in parts.items()}
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr((sorted(self.digests.items()), self.feature_names)).encode()).hexdigest()[:32]
+
+    @property
+    def frame(self) -> pd.DataFrame | None:
+        """The inputs with their column names, if they are a table in memory."""
+        if isinstance(self.inputs, Array) and self.inputs.array.ndim == 2:
+            names = self.feature_names or column_names(self.inputs.array.shape[1])
+            return pd.DataFrame(self.inputs.array, columns=names, copy=False)
+        return self.inputs.frame if isinstance(self.inputs, Table) else None
+
+
+def column_names(count: int) -> list[str]:
+    return [f"feature_{position}" for position in range(count)]
+
+
+def gather(
+    inputs: Any = None,
+    targets: Any = None,
+    *,
+    masks: Any = None,
+    sensitive: Any = None,
+    attributions: Any = None,
+    predictions: Any = None,
+    weights: Any = None,
+    clusters: Any = None,
+    ids: Any = None,
+    feature_names: Any = None,
+    name: str | None = None,
+) -> Samples:
+    """The parts, checked against each other."""
+    with kept_generators():
+        source = None if inputs is None else _source(inputs)
+        if targets is None and isinstance(source, TorchRows):
+            targets = source.labels()
+    if isinstance(sensitive, pd.Series) and sensitive.name is not None:
+        sensitive = sensitive.to_frame()
+    groups = {key: _categories(values, f"sensitive[{key!r}]") for key, values in _named(sensitive, "sensitive").items()}
+    maps = {
+        key: _source(values, f"The attributions {key!r}")
+        for key, values in _named(attributions, "attributions").items()
+    }
+    labels, guesses = _vector(targets, "targets"), _vector(predictions, "predictions")
+    weights = None if weights is None else as_array(_vector(weights, "weights"), "`weights`").astype(float)
+    units = None if clusters is None else _categories(_vector(clusters, "clusters"), "clusters").codes.astype(np.int64)
+    ids = _vector(ids, "ids")
+
+    parts = {"inputs": source, "targets": labels, "predictions": guesses, "weights": weights, "clusters": units}
+    parts |= {"ids": ids} | {f"sensitive[{k!r}]": v for k, v in groups.items()}
+    parts |= {f"attributions[{k!r}]": v for k, v in maps.items()}
+    size = _common_length({part: len(values) for part, values in parts.items() if values is not None})
+    where = None if masks is None else Masks(masks, size)
+    if where is not None:
+        _common_length({"the data": size, "masks": len(where)})
+    if weights is not None and not (weights.ndim == 1 and (weights >= 0).all() and 0 < weights.sum() < np.inf):
+        raise InputError("`weights` must be one finite number for each row, none negative and not all zero.")
+    if ids is not None:
+        ids = ids if ids.dtype.kind in "iu" else ids.astype(str).astype(object)
+        if ids.ndim > 1 or pd.Index(ids).has_duplicates:
+            raise InputError("`ids` must hold one value for each row, none twice. For related rows, use `clusters`.")
+    names = None if feature_names is None else [str(column) for column in feature_names]
+    return Samples(size, source, labels, where, groups, maps, guesses, weights, units, ids, names, name)
+
+
+def with_columns(samples: Samples, options: Options) -> Samples:
+    """The samples, with the columns that the options name taken out of the table and put to their use."""
+    crossed = [name for names in options.intersect for name in names]
+    attributes = dict.fromkeys([*options.sensitive, *crossed, *([options.slice_by] if options.slice_by else [])])
+    wanted = [name for name in attributes if name not in samples.sensitive]
+    roles = {role: getattr(options, role) for role in COLUMN_OPTIONS if getattr(options, role) is not None}
+    frame = samples.frame if wanted or roles or options.inputs else None
+    known = [] if frame is None else list(frame.columns)
+    # A stored config names the columns that an earlier step has taken out already.
+    roles = {role: column for role, column in roles.items() if column in known or getattr(samples, role) is None}
+    for column in [*wanted, *roles.values(), *(options.inputs or [] if frame is not None else [])]:
+        if column not in known:
+            raise unknown("column", column, [*known, *samples.sensitive])
+    if frame is None:
+        return samples
+    rest = frame[options.inputs] if options.inputs else frame.drop(columns=[*wanted, *roles.values()])
+    taken = gather(
+        rest if len(rest.columns) else None,
+        sensitive={name: frame[name] for name in wanted},
+        **{role: frame[column] for role, column in roles.items()},
+    )
+    changes = {role: getattr(taken, role) for role in ("inputs", *roles)}
+    return replace(samples, **changes, sensitive=samples.sensitive | taken.sensitive, feature_names=None)
+
+
+def _source(inputs: Any, what: str = "The inputs") -> Source:
+    if isinstance(inputs, tuple) and inputs and not isinstance(inputs[0], str | Path):
+        return Several([_source(part, what) for part in inputs]) if len(inputs) > 1 else _source(inputs[0], what)
+    if isinstance(inputs, Dataset | DataLoader):
+        return TorchRows(inputs)
+    if isinstance(inputs, str | Path | Mapping) or not hasattr(inputs, "__len__"):
+        raise InputError(
+            f"{what} cannot be a {type(inputs).__name__}. Give an array, a DataFrame, a torch Dataset, a list of "
+            "image paths or of texts, or a tuple for a model of several inputs."
+        )
+    if not len(inputs):
+        raise InputError("The data set is empty. Give one row or more.")
+    if isinstance(inputs, pd.DataFrame):
+        if inputs.shape[1] != 1 or not isinstance(inputs.iloc[0, 0], str | Path | np.ndarray | list):
+            return Table(inputs)
+        inputs = inputs.iloc[:, 0]
+    first = next(iter(inputs))
+    if not isinstance(first, str | Path):
+        return Array(inputs, what)
+    for row, value in enumerate(inputs):
+        if not isinstance(value, str | Path):
+            raise InputError(f"Row {row} of the inputs is {value!r}, where the others are paths or texts. Remove it.")
+    return ImageFiles([Path(path).absolute() for path in inputs]) if is_path(first) else Texts(list(map(str, inputs)))
+
+
+def _named(given: Any, what: str) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping | pd.DataFrame):
+        raise InputError(f"`{what}` must map each name to its values, as in {what}={{'name': values}}.")
+    named = {str(name): values for name, values in given.items()}
+    if len(named) < len(given.keys()):
+        raise InputError(f"`{what}` has two entries of one name among {listing(given.keys())}. Rename one.")
+    return named
+
+
+def _vector(values: Any, what: str) -> np.ndarray | None:
+    """A value or a row of values for each sample, none of them missing."""
+    if values is None:
+        return None
+    array = as_array(values, what) if isinstance(values, torch.Tensor) else np.asarray(values)
+    if array.ndim == 0:
+        raise InputError(f"`{what}` must hold a value for each row, but is {values!r}.")
+    if array.dtype == object and len(array) and np.ndim(array.flat[0]):
+        array = as_array(array, f"`{what}`")
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    missing = ~np.isfinite(array) if array.dtype.kind == "f" else pd.isna(array)
+    if missing.any():
+        rows = np.unique(missing.nonzero()[0])
+        raise InputError(f"`{what}` is missing (NaN) or infinite in rows {listing(rows)}. Fill those in or drop them.")
+    return pd.Series(array).infer_objects().to_numpy() if array.dtype == object and array.ndim == 1 else array
+
+
+def _categories(values: Any, what: str) -> pd.Categorical:
+    values = as_array(values, what) if isinstance(values, torch.Tensor) else values
+    if isinstance(values, str) or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"`{what}` must hold one value for each row.")
+    if isinstance(getattr(values, "dtype", None), pd.CategoricalDtype):
+        return pd.Categorical(values).remove_unused_categories()
+    return pd.Categorical(values)
+
+
+def _common_length(lengths: dict[str, int]) -> int:
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{part} has {length}" for part, length in lengths.items())
+        raise InputError(f"The lengths disagree: {counts} rows. Give each one entry for each sample.")
+    if not any(lengths.values()):
+        raise InputError("The data set is empty. Give one row or more of inputs, attributions or predictions.")
+    return next(iter(lengths.values()))
+
+
+def _digest(part: Any) -> str:
+    if isinstance(part, Source | Masks):
+        return part.digest()
+    if isinstance(part, pd.Categorical):
+        return hashlib.sha256(repr(part.categories.tolist()).encode() + part.codes.tobytes()).hexdigest()
+    numbers = part if part.dtype.kind in "biuf" else pd.util.hash_array(part.astype(object).ravel())
+    return hashlib.sha256(np.ascontiguousarray(numbers).data).hexdigest()

@@ -1,0 +1,145 @@
+"""The classes, each row's label, and predictions that do not come from a PyTorch model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_xai.config import Options
+from mlflow_xai.core.errors import InputError, first_line, listing
+from mlflow_xai.data.outcomes import (
+    Outcomes,
+    decide,
+    encode,
+    from_scores,
+    holds_scores,
+    numbers,
+    one_column,
+    position_of,
+)
+from mlflow_xai.data.samples import Samples
+from mlflow_xai.data.sources import Table
+
+
+def suggested_width(samples: Samples, options: Options) -> int | None:
+    """How many outputs the labels suggest that the model has."""
+    if options.classes or samples.targets is None:
+        return len(options.classes) if options.classes else None
+    if samples.targets.ndim == 2 or options.task != "classification":
+        return samples.targets[0].size
+    whole = samples.targets.dtype.kind in "biuf"
+    return max(2, int(samples.targets.max()) + 1 if whole else len(pd.unique(samples.targets)))
+
+
+def labelled(samples: Samples, options: Options, width: int | None, named: list[Any] | None = None) -> Outcomes:
+    """The classes and the labels, with the stored predictions if there are any.
+
+    `width` is the model's number of classes, and `named` its own names for them.
+    """
+    targets, stored = samples.targets, samples.predictions
+    if options.task != "classification":
+        targets, stored = (None if values is None else one_column(values, options) for values in (targets, stored))
+    if options.task == "regression":
+        return Outcomes(None, *(None if v is None else numbers(v, "The values") for v in (targets, stored)))
+    present = [] if targets is None or targets.ndim > 1 else pd.unique(targets).tolist()
+    scored = stored is not None and holds_scores(stored, options.classes or present)
+    if stored is not None and scored:
+        width = width or (2 if stored.ndim == 1 else stored.shape[1])
+    elif stored is not None:
+        present = list(dict.fromkeys(present + pd.unique(stored).tolist()))
+    classes = [0, 1] if options.task == "multilabel" else options.classes or _classes(present, width, named, targets)
+    if len(set(map(str, classes))) != len(classes) or len(classes) != (width or len(classes)):
+        raise InputError(
+            f"`classes` is {listing(classes)}, but must name each of the {width or len(classes)} classes once."
+        )
+    if options.threshold != 0.5 and len(classes) != 2:
+        raise InputError(f"`threshold` is for two classes, and there are {len(classes)}. Leave it out.")
+    outcomes = Outcomes(classes, None if targets is None else encode(targets, classes, "The labels"))
+    if stored is None:
+        return outcomes
+    if not scored:
+        return replace(outcomes, predicted=encode(stored, classes, "The predictions"))
+    logits = from_scores(stored)
+    if logits.shape[1] != len(classes):
+        raise InputError(f"The predictions are scores for {logits.shape[1]} classes, but there are {len(classes)}.")
+    return with_logits(outcomes, logits, options)
+
+
+def _classes(present: list[Any], width: int | None, named: list[Any] | None, targets: np.ndarray | None) -> list[Any]:
+    if named and present and set(present) <= set(named):
+        return named
+    if targets is not None and targets.ndim == 2:
+        width = width or targets.shape[1]
+    if width or set(present) <= {0, 1}:
+        return list(range(width or 2))
+    if any(isinstance(label, float) and not label.is_integer() for label in present) and len(present) > 20:
+        raise InputError("The labels are not classes. For numbers, set task='regression' or model_type='regressor'.")
+    kinds = {isinstance(label, str) for label in present}
+    if len(kinds) > 1:
+        raise InputError(f"The labels and predictions mix words and numbers: {listing(present)}. Give both one form.")
+    return sorted(present)
+
+
+def with_logits(outcomes: Outcomes, scores: np.ndarray, options: Options) -> Outcomes:
+    if not np.isfinite(scores).all():
+        rows = np.flatnonzero(~np.isfinite(scores).all(1))
+        raise InputError(f"The model's output is NaN or infinite for {len(rows)} rows. Check the scale of its inputs.")
+    if outcomes.classes is None:
+        return replace(outcomes, predicted=scores[:, 0].astype(float))
+    return replace(outcomes, predicted=decide(scores, options.threshold), logits=scores)
+
+
+def explained_classes(outcomes: Outcomes, options: Options, size: int) -> np.ndarray | None:
+    """The class that is explained in each row, or None for the predicted one."""
+    target = options.target
+    if outcomes.classes is None:
+        return np.zeros(size, dtype=np.int64)
+    if options.task == "multilabel" or (isinstance(target, str) and target == "predicted"):
+        return None
+    if isinstance(target, str) and target == "label":
+        if outcomes.truth is None:
+            raise InputError("target='label' needs labels. Give `targets`.")
+        return outcomes.truth
+    given = np.asarray(target.cpu() if hasattr(target, "cpu") else target)
+    if given.ndim == 0:
+        return np.full(size, position_of(given.item(), outcomes.classes, "target class"))
+    if given.shape != (size,):
+        raise InputError(f"`target` has shape {given.shape}. Give one class, or one for each of the {size} rows.")
+    return encode(given, outcomes.classes, "The classes in `target`")
+
+
+def foreign(model: Any, samples: Samples, options: Options) -> Outcomes:
+    """The outcomes of a model of another flavour: a pyfunc, an estimator or a function."""
+    if samples.inputs is None or not (hasattr(model, "predict") or callable(model)):
+        raise InputError(
+            f"A {type(model).__name__} cannot be run on this data. Give a module or a model URI, and inputs."
+        )
+    try:
+        raw = model.get_raw_model() if hasattr(model, "get_raw_model") else model
+    except NotImplementedError:
+        raw = model
+    inputs: Any
+    if isinstance(samples.inputs, Table):
+        inputs = samples.inputs.frame.set_axis(samples.inputs.original_names, axis=1)
+        trained = [str(name) for name in getattr(raw, "feature_names_in_", [])]
+        if trained and set(trained) <= {*samples.inputs.frame.columns, *samples.sensitive}:
+            taken = {name: np.asarray(values) for name, values in samples.sensitive.items()}
+            inputs = samples.inputs.frame.assign(**taken)[trained]
+    else:
+        inputs = samples.inputs.read(np.arange(samples.size))[0]
+    try:
+        predicted = np.asarray(getattr(model, "predict", model)(inputs))
+        scores = np.asarray(raw.predict_proba(inputs)) if hasattr(raw, "predict_proba") else None
+    except Exception as error:  # the user's model, which may fail in any way on the wrong columns
+        raise InputError(
+            f"The model does not run on this data ({first_line(error)}). List its columns in `inputs`."
+        ) from error
+    predicted = predicted[:, 0] if predicted.shape[1:] == (1,) else predicted
+    if options.task != "classification" or scores is None or not hasattr(raw, "classes_"):
+        return labelled(replace(samples, predictions=predicted), options, None)
+    own = options.model_copy(update={"classes": raw.classes_.tolist()})
+    outcomes = labelled(replace(samples, predictions=scores), own, None)
+    if options.threshold != 0.5:
+        return outcomes
+    return replace(outcomes, predicted=encode(predicted, raw.classes_.tolist(), "The predictions"))

@@ -1,0 +1,1 @@
+"""Rates by group, and the gaps between them, with intervals and tests."""

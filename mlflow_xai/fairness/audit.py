@@ -1,0 +1,217 @@
+"""The audit of one attribute, or of one slice of it: rows for the tables of groups, gaps, counts and skips."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mlflow_xai.core.errors import Need, Skip, listing
+from mlflow_xai.core.results import Row
+from mlflow_xai.core.streams import seed_for
+from mlflow_xai.data.outcomes import Outcomes
+from mlflow_xai.fairness import counts, performance
+from mlflow_xai.fairness.attributes import Attribute
+from mlflow_xai.fairness.gaps import Gap, gap
+from mlflow_xai.fairness.metrics import CLASSIFICATION, FAIRNESS, REGRESSION, THEIL, WITH_SCORES, four_fifths
+from mlflow_xai.fairness.resampling import Estimate, Rows, interval
+
+NO_FAVORABLE_LABEL = Skip(
+    Need.FAVORABLE_LABEL,
+    "It depends on which outcome is the good one, and that is never guessed.",
+    "Set `favorable_label`.",
+)
+NO_LABELS = Skip(
+    Need.LABELS, "It needs both true labels and predictions.", "Give `targets`, and a model or `predictions`."
+)
+
+
+@dataclass(frozen=True)
+class Population:
+    """The rows that are audited."""
+
+    outcomes: Outcomes
+    weights: np.ndarray | None
+    clusters: np.ndarray | None
+    favorable: int | None
+    min_group_size: int
+    seed: int
+
+    def at(self, rows: np.ndarray) -> "Population":
+        weights, clusters = (None if part is None else part[rows] for part in (self.weights, self.clusters))
+        return replace(self, outcomes=self.outcomes.at(rows), weights=weights, clusters=clusters)
+
+    @property
+    def positive(self) -> int | None:
+        """The class that rates count: the favourable one, or else the second of two."""
+        return 1 if self.favorable is None and len(self.outcomes.classes or ()) == 2 else self.favorable
+
+
+@dataclass
+class Tables:
+    fairness: list[Row] = field(default_factory=list)
+    groups: list[Row] = field(default_factory=list)
+    counts: list[Row] = field(default_factory=list)
+    skipped: list[Row] = field(default_factory=list)
+
+
+def too_few_groups(least: int) -> Skip:
+    return Skip(
+        Need.GROUPS,
+        f"Too few groups have {least} rows or more and a value for the rate.",
+        "Evaluate more rows, merge groups, or lower `min_group_size`.",
+    )
+
+
+class Audit:
+    def __init__(self, attribute: Attribute, population: Population, where: Row) -> None:
+        """`where` holds the cells that begin each of its rows in the tables."""
+        self.attribute, self.population, self.where = attribute, population, where
+        self.sizes = np.bincount(attribute.codes)
+        self.sets_gaps = self.sizes >= population.min_group_size
+        self.generator = np.random.default_rng(seed_for(population.seed, "fairness"))
+        self.rates: dict[str, Estimate] = {}
+        self.recalls: dict[str, list[np.ndarray]] = {}
+        self.counts: counts.Counts | None = None
+        outcomes = population.outcomes
+        both = outcomes.truth is not None and outcomes.predicted is not None
+        uneven = population.weights is not None and np.ptp(population.weights) > 0
+        self.weights = population.weights if uneven else None
+        simple = not uneven and population.clusters is None
+        rows = (
+            None
+            if simple and outcomes.logits is None and outcomes.classes
+            else self._rows(attribute.codes, self.sets_gaps)
+        )
+        if outcomes.classes is not None:
+            self._count(None if simple else rows)
+        if rows and both and outcomes.classes is None:
+            self.rates = performance.errors(rows, outcomes)
+        elif rows and both and outcomes.logits is not None:
+            self.rates |= performance.from_scores(rows, outcomes, population.positive)
+
+    def _rows(self, groups: np.ndarray, sets_gaps: np.ndarray) -> Rows:
+        return Rows(groups, sets_gaps, self.weights, self.population.clusters, self.generator)
+
+    def _tally(self, cells: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        return counts.tally(self.attribute.codes, len(self.sizes), cells, width, self.weights, self.population.clusters)
+
+    def _count(self, rows: Rows | None) -> None:
+        outcomes, positive = self.population.outcomes, self.population.positive
+        truth, predicted, classes = outcomes.truth, outcomes.predicted, outcomes.classes or []
+        self.names = counts.rate_names(truth is not None, predicted is not None, positive is not None)
+        if not self.names or (truth is None and predicted is None):
+            return
+        self.cells = counts.cells_of(truth, predicted, positive)
+        self.counts = counts.Counts(
+            *self._tally(self.cells, len(counts.CELLS)), counts.possible_cells(self.names, len(classes))
+        )
+        by_label = None
+        if truth is not None and predicted is not None:
+            sums = self._tally(2 * truth + (truth == predicted), 2 * len(classes))
+            by_label, variances = (table.reshape(len(self.sizes), -1, 2) for table in sums)
+            if len(classes) > 2:
+                found = performance.recalls(by_label, variances)
+                present = np.flatnonzero(by_label.sum((0, 2)))
+                self.recalls = {f"recall_{classes[which]}": [part[:, which] for part in found] for which in present}
+        if rows is None:
+            self.rates = counts.counted(self.counts, self.names, self.sets_gaps, by_label, self.generator)
+        else:
+            self.rates = counts.resampled(rows, self.cells, self.names, truth)
+
+    def write(self, tables: Tables, wanted: Collection[str]) -> None:
+        outcomes = self.population.outcomes
+        offered = REGRESSION if outcomes.classes is None else CLASSIFICATION
+        scored = [name for name, metric in WITH_SCORES.items() if metric.rates[0] in self.rates]
+        for name in wanted or [*offered, *scored]:
+            skip = self._lacking(name)
+            if skip is None:
+                found = self._gap(name)
+                tables.fairness.append(self.where | {"metric": name} | found._asdict())
+                if np.isnan(found.value):
+                    skip = self._why_undefined(name)
+                elif name == "disparate_impact":
+                    tables.fairness[-1]["four_fifths"] = four_fifths(found.ci_low, found.ci_high)
+            if skip:
+                tables.skipped.append(skip.row(name, attribute=self.where["attribute"]))
+        tables.groups += self._group_rows()
+        if self.counts is not None:
+            layout = {"groups": self.attribute.groups, "cells": counts.CELLS, "rates": self.names}
+            gaps = {"sets_gaps": self.sets_gaps, "pair": self.attribute.pair}
+            tables.counts.append(self.where | layout | gaps | vars(self.counts))
+
+    def _lacking(self, name: str) -> Skip | None:
+        metric, population = FAIRNESS[name], self.population
+        if (name in REGRESSION) != (population.outcomes.classes is None):
+            return Skip(Need.CLASSES, "It is for another kind of task.", "Leave it out of `metrics`, or set `task`.")
+        signed = metric.favorable == "for its sign" and self.attribute.pair is not None
+        if population.favorable is None and (metric.favorable == "always" or signed):
+            return NO_FAVORABLE_LABEL
+        if all(rate in self.rates for rate in metric.rates):
+            return None
+        if population.positive is None and "accuracy" in self.rates:
+            return NO_FAVORABLE_LABEL
+        if name in WITH_SCORES:
+            return Skip(Need.MODEL, "It needs labels and scores.", "Give `targets`, and a model or probabilities.")
+        return NO_LABELS
+
+    def _gap(self, name: str) -> Gap:
+        metric = FAIRNESS[name]
+        if name != THEIL:
+            return gap(
+                metric.form,
+                [self.rates[rate] for rate in metric.rates],
+                self.sets_gaps,
+                metric.pair(self.attribute.pair),
+            )
+        assert self.counts is not None
+        value = counts.theil_index(self.counts.weights.sum(0))
+        if self.population.clusters is None:
+            draws = self.counts.redrawn(self.generator).sum(1)
+        else:
+            everybody = self._rows(np.zeros_like(self.attribute.codes), np.ones(1, dtype=bool))
+            draws = everybody.means_by(self.cells, len(counts.CELLS), np.ones(len(self.cells)))[1][:, 0].clip(min=0)
+        return (
+            Gap(float(value), *map(float, interval(value, counts.theil_index(draws)))) if np.isfinite(value) else Gap()
+        )
+
+    def _why_undefined(self, name: str) -> Skip:
+        if self.sets_gaps.sum() < 2 and name != THEIL:
+            return too_few_groups(self.population.min_group_size)
+        lacking = np.any([np.isnan(self.rates[rate].value) for rate in FAIRNESS[name].rates], axis=0)
+        groups = listing(group for group, lacks in zip(self.attribute.groups, lacking) if lacks)
+        reason = f"The rate has no denominator in {groups}." if groups else "Its denominator is zero."
+        return Skip(Need.DEFINED, reason, "Evaluate more rows, so that each group has both outcomes.")
+
+    def _group_rows(self) -> list[Row]:
+        columns = {"group": self.attribute.groups, "n": self.sizes, "small": ~self.sets_gaps}
+        reference = self.attribute.privileged
+        for name, estimate in self.rates.items():
+            if name != "average_odds":
+                columns |= _with_interval(name, estimate.value, *estimate.interval())
+                if reference is not None:
+                    gaps = estimate.map(lambda values: values - values[..., [reference]])
+                    columns |= _with_interval(f"{name}_gap", gaps.value, *gaps.interval())
+        for name, parts in self.recalls.items():
+            columns |= _with_interval(name, *parts)
+            if reference is not None:
+                columns |= _with_interval(f"{name}_gap", *performance.recall_gaps(*parts, reference))
+        return [self.where | dict(zip(columns, cells)) for cells in zip(*columns.values())]
+
+
+def _with_interval(name: str, *parts: np.ndarray) -> dict[str, np.ndarray]:
+    return dict(zip((name, f"{name}_ci_low", f"{name}_ci_high"), parts))
+
+
+def audit(attributes: list[Attribute], population: Population, slice_by: str | None, wanted: Collection[str]) -> Tables:
+    """Every attribute on all rows, then the others again within each group of `slice_by`."""
+    tables = Tables()
+    for attribute in attributes:
+        Audit(attribute, population, {"attribute": attribute.name}).write(tables, wanted)
+    for slicer in (attribute for attribute in attributes if attribute.name == slice_by):
+        for code, group in enumerate(slicer.groups):
+            rows = np.flatnonzero(slicer.codes == code)
+            within = population.at(rows)
+            for attribute in (attribute for attribute in attributes if attribute is not slicer):
+                where = {"attribute": f"{attribute.name} | {slicer.name}={group}", "of": attribute.name, "slice": group}
+                Audit(attribute.at(rows), within, where).write(tables, wanted)
+    return tables

@@ -1,0 +1,99 @@
+"""Fairness of the explanations: their quality by group, and how much of them falls on sensitive columns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from mlflow_xai.core.features import Features
+from mlflow_xai.core.results import Row
+from mlflow_xai.core.streams import seed_for
+from mlflow_xai.fairness.attributes import Attribute
+from mlflow_xai.fairness.audit import Tables, too_few_groups
+from mlflow_xai.fairness.gaps import gap
+from mlflow_xai.fairness.resampling import Rows
+
+PROXIES = 3
+_LEVELS = 10
+
+
+def explanation_gaps(
+    attribute: Attribute,
+    rows: np.ndarray,
+    scores: Iterable[tuple[str, str, np.ndarray, tuple[float, float]]],
+    clusters: np.ndarray | None,
+    least: int,
+    seed: int,
+    tables: Tables,
+) -> list[Row]:
+    """Each (explainer, metric, values, bounds) by group (Balagopalan et al., 2022; Dai et al., 2022).
+
+    The largest gaps are added to the tables.
+    """
+    codes, by_group = attribute.codes[rows], []
+    sets_gaps = np.bincount(codes, minlength=len(attribute.groups)) >= least
+    generator = np.random.default_rng(seed_for(seed, "explanation gaps"))
+    resampler = Rows(codes, sets_gaps, None, None if clusters is None else clusters[rows], generator)
+    for explainer, metric, values, bounds in scores:
+        estimate = resampler.mean(values)
+        estimate = estimate._replace(draws=estimate.draws.clip(*bounds))
+        defined = np.bincount(codes[~np.isnan(values)], minlength=len(sets_gaps))
+        for group, n, *found in zip(attribute.groups, defined, estimate.value, *estimate.interval()):
+            where = {"attribute": attribute.name, "group": group, "explainer": explainer, "metric": metric, "n": n}
+            by_group.append(where | dict(zip(("mean", "ci_low", "ci_high"), found)))
+        largest = gap("difference", [estimate], sets_gaps)
+        name = f"explanation_gap/{metric}/{explainer}"
+        if np.isnan(largest.value):
+            tables.skipped.append(too_few_groups(least).row(f"explanation_gap/{metric}", explainer, attribute.name))
+        else:
+            row = {"attribute": attribute.name, "metric": name} | largest._asdict()
+            tables.fairness.append(row | {"path": ["explanation_gap", metric, explainer]})
+    return by_group
+
+
+@dataclass(frozen=True)
+class Tells:
+    """The features of a table that give an attribute away."""
+
+    sensitive: list[int]
+    """Those that hold the attribute itself."""
+    proxies: dict[int, float]
+    """The others that best predict it, with Cramér's V."""
+
+
+def tells(attribute: Attribute, rows: np.ndarray, table: np.ndarray, features: Features) -> Tells:
+    """From the (rows, columns) of some rows."""
+    groups = attribute.at(rows).codes
+    owners = np.arange(table.shape[1]) if features.owners is None else features.owners.cpu().numpy()
+    sensitive, strength = [], {}
+    for feature, name in enumerate(features.names):
+        columns = np.flatnonzero(owners == feature)
+        levels = _levels(table[:, columns])
+        counts = np.zeros((levels.max() + 1, groups.max() + 1))
+        np.add.at(counts, (levels, groups), 1)
+        named = attribute.name in (name, *(features.columns[column] for column in columns))
+        if named or (len(counts) > 1 and ((counts > 0).sum(0) == 1).all()):
+            sensitive.append(feature)
+        elif min(counts.shape) > 1:
+            strength[feature] = _cramers_v(counts)
+    best = sorted((feature for feature in strength if strength[feature] > 0), key=lambda feature: -strength[feature])
+    return Tells(sensitive, {feature: strength[feature] for feature in best[:PROXIES]})
+
+
+def _levels(block: np.ndarray) -> np.ndarray:
+    levels = np.unique(block, axis=0, return_inverse=True)[1] if block.shape[1] > 1 else pd.factorize(block[:, 0])[0]
+    if levels.max() < 5 * _LEVELS:
+        return levels.ravel()
+    deciles = np.quantile(block[:, 0], np.linspace(0, 1, _LEVELS + 1)[1:-1])
+    return pd.factorize(np.searchsorted(deciles, block[:, 0]))[0]
+
+
+def _cramers_v(counts: np.ndarray) -> float:
+    """Less what chance gives a table of this size (Bergsma, 2013)."""
+    total = counts.sum()
+    expected = np.outer(counts.sum(1), counts.sum(0)) / total
+    chance = (counts.shape[0] - 1) * (counts.shape[1] - 1) / (total - 1)
+    return float(
+        np.sqrt(max(0, ((counts - expected) ** 2 / expected).sum() / total - chance) / (min(counts.shape) - 1))
+    )

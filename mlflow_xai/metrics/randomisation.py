@@ -1,0 +1,42 @@
+"""Does the map depend on the model, and on the class, at all?"""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlflow_xai.core.errors import Need
+from mlflow_xai.core.parameters import Count
+from mlflow_xai.explainers.query import Query
+from mlflow_xai.metrics.registry import metric
+from mlflow_xai.passes.batch import Batch, Explanation
+
+_NEEDS = {Need.MODEL, Need.EXPLAINER}
+_randomisation = partial(metric, "randomisation", better="lower", bounds=(-1, 1), default=True)
+
+
+@_randomisation(needs=_NEEDS, paper="Adebayo et al. 2018", calls=lambda stages: stages)
+def model_parameter_randomisation(batch: Batch, explanation: Explanation, *, stages: Count = 5) -> Tensor:
+    """How alike does the map stay when the model's layers are made random?"""
+    query = batch.query
+    if not query.model.stack:
+        return explanation.size[:, 0] * np.nan
+    queries = batch.remember(
+        ("randomised", stages),
+        lambda: [replace(query, model=model) for model in query.model.randomised(stages, query.seed)],
+    )
+    return torch.stack([explanation.rank_correlation(explanation.again(stage)) for stage in queries]).nanmean(0)
+
+
+@_randomisation(needs=_NEEDS | {Need.THREE_CLASSES}, paper="Sixt et al. 2020", calls=lambda: 1)
+def random_logit(batch: Batch, explanation: Explanation) -> Tensor:
+    """How alike is the map for another class, drawn at random?"""
+
+    def other_class() -> Query:
+        query, width = batch.query, batch.query.model.width
+        steps = (query.stream("random_logit").seeds()[0] % (width - 1)).astype(np.int64) + 1
+        return replace(query, target=(query.target + torch.from_numpy(steps).to(query.target)) % width)
+
+    return explanation.rank_correlation(explanation.again(batch.remember("other class", other_class)))

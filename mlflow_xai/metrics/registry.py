@@ -1,0 +1,82 @@
+"""The record that each metric declares. The gate, the options, the report and the docs all read it."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from mlflow_xai.core.errors import InputError, Need, unknown
+
+F = TypeVar("F", bound=Callable[..., Any])
+CATEGORIES = ("faithfulness", "localisation", "robustness", "complexity", "randomisation", "axiomatic", "custom")
+NEEDS = ("model", "explainer", "masks", "classes", "three_classes", "grid", "image", "continuous", "baseline")
+
+
+class Curve(NamedTuple):
+    """Scores, with the (rows, shares) curve that they sum up."""
+
+    scores: Tensor
+    shares: np.ndarray
+    heights: Tensor
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    function: Callable[..., Any]
+    category: str
+    better: str
+    question: str
+    """What it asks, in one line."""
+    needs: frozenset[Need] = frozenset()
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    paper: str = ""
+    default: bool = False
+    logs_gain: bool = False
+    """Whether the gain over the random control is logged too, because the raw score favours an unsure model."""
+    calls: Callable[..., float] = lambda **_: 0
+    """`calls(**parameters)`: runs of the explainer, if it needs one, or else of the model. It tells the time left."""
+    shared: bool = False
+    """Whether those runs of the model serve all explainers."""
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+
+METRICS: dict[str, Metric] = {}
+
+
+def metric(
+    category: str = "custom",
+    *,
+    better: Literal["higher", "lower"],
+    needs: Iterable[str] = (),
+    bounds: tuple[float, float] = (-math.inf, math.inf),
+    paper: str = "",
+    name: str | None = None,
+    **declared: Any,
+) -> Callable[[F], F]:
+    """Registers `function(batch, explanation) -> a score for each row` as a metric, under its own name.
+
+    NaN is undefined. Keyword-only arguments with defaults are its parameters, and the docstring's first line is its
+    question in the report.
+    """
+    needs = [needs] if isinstance(needs, str) else list(needs)
+    checks = [("category", category, CATEGORIES), ("direction", better, ("higher", "lower"))]
+    for what, given, known in checks + [("need", need, NEEDS) for need in needs]:
+        if given not in known:
+            raise unknown(what, given, known)
+
+    def register(function: F) -> F:
+        label = name or function.__name__
+        builtin = label in METRICS and METRICS[label].function.__module__.startswith("mlflow_xai.")
+        if builtin or label in (*CATEGORIES, "fairness") or label.removesuffix("_gain") in METRICS.keys() - {label}:
+            raise InputError(f"The name {label!r} is taken by a built-in metric or its key. Choose another.")
+        question = (inspect.getdoc(function) or "").partition("\n")[0]
+        wanted = frozenset(map(Need, needs))
+        METRICS[label] = Metric(label, function, category, better, question, wanted, bounds, paper, **declared)
+        return function
+
+    return register

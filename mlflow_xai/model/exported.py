@@ -1,0 +1,150 @@
+"""Exported (pt2) graphs, made fit to run: in eval mode, on any device, at any batch size."""
+
+import copy
+import io
+import warnings
+from collections.abc import Sequence
+from contextlib import redirect_stderr
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils import _pytree
+
+from mlflow_xai.model.calls import name_of
+from mlflow_xai.model.head import named_outputs
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+class Program(nn.Module):
+    """A graph's code and tensors without the graph, which would be traced again whenever it is copied or pickled."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__()
+        self._modules, self._parameters, self._buffers = graph._modules, graph._parameters, graph._buffers
+        self._generated_forward = type(graph).forward
+        self._generated_code = graph.code
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self._generated_forward(self, *inputs)
+
+
+def is_exported(module: nn.Module) -> bool:
+    return isinstance(module, fx.GraphModule) and getattr(module, "_out_spec", None) is not None
+
+
+def export(module: nn.Module, arguments: Sequence[Tensor]) -> fx.GraphModule:
+    """An eager module's graph, sharing its tensors. The arguments need two rows or more."""
+    free = [{0: torch.export.Dim.AUTO} for _ in arguments]
+    # A failure prints the partial graph, and recurrent layers warn of their own bookkeeping.
+    with redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        program = torch.export.export(_Named(module), (tuple(arguments),), dynamic_shapes=(tuple(free),))
+    graph: Any = program.module()
+    for name, parameter in module.named_parameters(prefix="module", remove_duplicate=False):
+        owner, _, attribute = name.rpartition(".")
+        setattr(graph.get_submodule(owner), attribute, parameter)
+    return tidy(graph, inside="module")[0]
+
+
+class _Named(nn.Module):
+    """Returns a plain dict, since export refuses classes that it does not know."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        return named_outputs(self.module(*inputs))
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by name, defaults included."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return {}
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+    return defaults | dict(zip(defaults, node.args)) | dict(node.kwargs)
+
+
+def _set(node: fx.Node, name: str, value: Any) -> None:
+    position = list(arguments_of(node)).index(name)
+    if position < len(node.args):
+        node.update_arg(position, value)
+    else:
+        node.update_kwarg(name, value)
+
+
+def placeholders(graph: fx.GraphModule) -> list[Tensor]:
+    """Stand-ins for the inputs, with their shapes and types."""
+    return [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def frozen_rows(graph: fx.GraphModule) -> int | None:
+    rows = placeholders(graph)[0].shape[0]
+    return rows if isinstance(rows, int) else None
+
+
+def copied(module: fx.GraphModule) -> fx.GraphModule:
+    """A graph that can be edited, over the same tensors."""
+    return fx.GraphModule(module, copy.deepcopy(module.graph))
+
+
+def tidy(exported: Any, inside: str = "", widen: bool = False) -> tuple[fx.GraphModule, bool]:
+    """The graph without guards, train mode or a fixed device, and whether it was in train mode.
+
+    It returns a dict of its outputs. `widen` turns half precision into single.
+    """
+    graph = fx.Graph()
+    returned: Any = graph.graph_copy(exported.graph, {})
+    graph.output(named_outputs(_pytree.tree_unflatten(list(returned), exported._out_spec), fx.Node))
+    inputs = graph.find_nodes(op="placeholder")
+    with graph.inserting_after(inputs[-1]):
+        device = graph.call_function(getattr, (inputs[0], "device"))
+
+    def portable(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return device
+        return torch.float32 if widen and isinstance(value, torch.dtype) and value in HALVES else value
+
+    training = False
+    for node in list(graph.nodes):
+        name = name_of(node.target)
+        counts_batches = name == "add_" and str(getattr(node.args[0], "target", "")).endswith("num_batches_tracked")
+        if node.target == "_guards_fn" or name.startswith(("_assert", "sym_constrain")) or counts_batches:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+        elif node.op == "call_function":
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), portable)
+            training |= _leave_training(node)
+            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+            node.meta["layers"] = [path.removeprefix(f"{inside}.") for path in paths if path not in ("", inside)]
+    module = fx.GraphModule(exported, graph)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module, training
+
+
+def _leave_training(node: fx.Node) -> bool:
+    arguments = arguments_of(node)
+    if "running_mean" in arguments and arguments["running_mean"] is None:
+        return False  # a normalisation without running statistics is the same in both modes
+    switches = {"train": False, "training": False, "use_input_stats": False, "dropout_p": 0.0}
+    active = [name for name in switches if arguments.get(name)]
+    for name in active:
+        _set(node, name, switches[name])
+    return bool(active)
+
+
+def thawed(module: fx.GraphModule) -> fx.GraphModule:
+    """A guess at a frozen graph for any batch size, which the caller must check against the original."""
+    rows, module = frozen_rows(module), copied(module)
+    inputs = module.graph.find_nodes(op="placeholder")
+    with module.graph.inserting_after(inputs[-1]):
+        size = module.graph.call_function(torch.ops.aten.sym_size.int, (inputs[0], 0))
+    for node in module.graph.nodes:
+        if name_of(node.target) in ("view", "reshape", "expand") and list(node.args[1])[:1] == [rows]:
+            node.update_arg(1, [size, *node.args[1][1:]])
+    module.recompile()
+    return module

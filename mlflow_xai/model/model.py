@@ -1,0 +1,181 @@
+"""A model, with the forms and variants of it that explainers and metrics ask for."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from mlflow_xai.core.errors import Need, Skip, first_line
+from mlflow_xai.core.streams import seed_for
+from mlflow_xai.data.outcomes import decide
+from mlflow_xai.model import exported
+from mlflow_xai.model.codes import Embedded
+from mlflow_xai.model.faster import faster
+from mlflow_xai.model.layers import Layers, as_layers
+from mlflow_xai.model.network import Network, Shift, agree, frozen, padded, twin
+
+MOST_PASS_ROWS = 2**14
+FREE_THE_BATCH = "Log the model with an input_example of two rows or more."
+
+
+@dataclass
+class Model:
+    plain: Network
+    """A private copy of the user's module, in eval mode."""
+    probe: Tensor
+    """A few real rows, on which each other form is checked."""
+    width: int
+    """The number of classes, or 1 for a regressor."""
+    threshold: float
+    footprint: float
+    """Bytes of activations for each element of the input."""
+    stack: list[list[str]]
+    """The names of the parameters, layer by layer in the order in which they run."""
+    operations: frozenset[str]
+    graph: fx.GraphModule | None = None
+    """The graph of an exported model."""
+    no_gradient: Skip | None = None
+    embedded: Embedded | None = None
+    _made: dict[Any, Any] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {name: made for name, made in self._made.items() if name in ("layers", "hookable")}
+        return vars(self) | {"graph": None, "_made": kept}
+
+    def _once(self, name: Any, make: Callable[[], Any]) -> Any:
+        if name not in self._made:
+            with torch.no_grad():
+                self._made[name] = make()
+        return self._made[name]
+
+    @property
+    def convolutional(self) -> bool:
+        return any(name.startswith("conv") for name in self.operations)
+
+    @property
+    def fast(self) -> Network:
+        """The form for methods that need scores and gradients only."""
+        return self._once("fast", lambda: faster(self.hookable if self.convolutional else self.plain, self.probe))
+
+    @property
+    def hookable(self) -> Network:
+        """The user's own modules, or for an exported model, which has none, the layered form."""
+        swap = self._once("hookable", lambda: self.graph is not None and isinstance(self._layers(), Layers))
+        return self.layered if swap else self.plain
+
+    @property
+    def layers(self) -> Layers:
+        """The outcome of the graph step. Raises `Skip` if it cannot be right on this model."""
+        found = self._layers()
+        if isinstance(found, Skip):
+            raise found
+        return found
+
+    @property
+    def layered(self) -> Network:
+        """The form with a module for each operation."""
+        return self._once("layered", lambda: self._around(self.layers))
+
+    def _around(self, layers: Layers) -> Network:
+        calling = replace(self.plain.calling, copies=True)
+        return self.plain.but(module=layers.module, head=replace(self.plain.head, squash=None), calling=calling)
+
+    def _layers(self) -> Layers | Skip:
+        return self._once("layers", self._rewrite)
+
+    def _rewrite(self) -> Layers | Skip:
+        module, calling = self.plain.module, self.plain.calling
+        others = "Use integrated_gradients, saliency or occlusion."
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            return Skip(Need.LAYERS, "A TorchScript model hides its layers.", "Log the model as pt2, or pickle it.")
+        if calling.features.kind == "text":
+            return Skip(Need.LAYERS, "This method has no rule for the attention of a text model.", others)
+        if calling.most:
+            return Skip(
+                Need.LAYERS, "The model's batch size is frozen, so its layers cannot be hooked.", FREE_THE_BATCH
+            )
+        try:
+            graph = self.graph or exported.export(module, calling.arguments(padded(self.probe, 2)))
+        except Exception as error:  # tracing runs the user's code, and fails in many ways
+            return Skip(Need.LAYERS, f"torch.export cannot trace the model ({first_line(error)}).", others)
+        if self.graph is None and exported.frozen_rows(graph):
+            return Skip(Need.LAYERS, "The model's code depends on the batch size, so it has no one graph.", others)
+        layers = as_layers(graph, self.plain.head)
+        if not agree(self._around(layers)(self.probe), self.plain(self.probe)):
+            return Skip(Need.LAYERS, "The model gives other outputs once each operation has its own module.", others)
+        return layers
+
+    def pass_rows(self, inputs: Tensor) -> int:
+        """How many rows of this shape go through the model at once."""
+        return max(1, min(MOST_PASS_ROWS, int(self.plain.meter.budget / (self.footprint * inputs[0].numel()))))
+
+    def scores(self, inputs: Tensor) -> Tensor:
+        """(rows, classes): f for every class."""
+        parts = [self.fast(part) for part in inputs.split(self.pass_rows(inputs))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        return scores.sigmoid() if self.width == 2 else scores.softmax(-1)
+
+    def predicted(self, scores: Tensor) -> Tensor:
+        return decide(scores, self.threshold)
+
+    def shifted(self, amount: Tensor) -> "Model":
+        """The model for inputs to which that amount has been added."""
+        shift = Shift(amount)
+        variant = self._variant(self.plain.but(shift=shift), self._made.get("layers"))
+        variant._made["fast"] = self.fast.but(shift=shift)
+        return variant
+
+    def randomised(self, stages: int, seed: int) -> list["Model"]:
+        """Models in which more and more layers, from the output down, have random parameters."""
+        return self._once(("randomised", stages, seed), lambda: self._randomise(stages, seed))
+
+    def _randomise(self, stages: int, seed: int) -> list["Model"]:
+        parameters = dict(self.plain.module.named_parameters())
+        replaced: dict[int, Tensor] = {}
+        variants = []
+        for group in np.array_split(np.arange(len(self.stack))[::-1], min(stages, len(self.stack))):
+            for depth in group:
+                for name in self.stack[depth]:
+                    purpose = f"randomise/{depth}/{name.rpartition('.')[2]}"
+                    replaced[id(parameters[name])] = _noise_like(parameters[name], seed_for(seed, purpose))
+            layers = self._made.get("layers")
+            if isinstance(layers, Layers):
+                layers = replace(layers, module=twin(layers.module, replaced))
+            variants.append(self._variant(self.plain.but(module=_with(self.plain.module, replaced)), layers))
+        return variants
+
+    def _variant(self, plain: Network, layers: Layers | Skip | None) -> "Model":
+        made = {"hookable": self._made.get("hookable", False)} | ({"layers": layers} if layers else {})
+        return replace(self, plain=plain, graph=None, _made=made)
+
+    def to(self, device: torch.device) -> "Model":
+        layers = self._made.get("layers")
+        if isinstance(layers, Layers):
+            layers.module.to(device)
+        calling = replace(self.plain.calling, features=self.plain.calling.features.to(device))
+        mix = self.plain.head.mix
+        head = replace(self.plain.head, mix=None if mix is None else mix.to(device))
+        plain = self.plain.but(module=self.plain.module.to(device), calling=calling, head=head)
+        return replace(self._variant(plain, layers), probe=self.probe.to(device))
+
+
+def _noise_like(parameter: Tensor, seed: int) -> Tensor:
+    """Normal noise as large as the parameter's own values, so that signals neither die nor explode."""
+    noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(seed))
+    size = float(parameter.float().square().mean().sqrt()) or 0.01
+    return frozen(torch.empty_like(parameter).copy_(noise * size))
+
+
+def _with(module: nn.Module, replaced: dict[int, Tensor]) -> nn.Module:
+    if not any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        return twin(module, replaced)
+    whole = copy.deepcopy(module)  # TorchScript copies its tensors by itself
+    for old, new in zip(module.parameters(), whole.parameters()):
+        new.detach_().copy_(replaced.get(id(old), old))
+    return whole

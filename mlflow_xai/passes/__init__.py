@@ -1,0 +1,1 @@
+"""The costly work that metrics share."""

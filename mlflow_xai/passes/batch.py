@@ -1,0 +1,153 @@
+"""What a metric is given: a batch of samples, and one explainer's explanation of it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlflow_xai.core import ranking
+from mlflow_xai.core.features import Features
+from mlflow_xai.core.overlap import POOLINGS
+from mlflow_xai.data.profile import Baseline
+from mlflow_xai.explainers.custom import UserModel, as_users
+from mlflow_xai.explainers.query import Query
+from mlflow_xai.explainers.registry import Explainer
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Batch:
+    query: Query
+    scores: Tensor
+    """(rows, classes): f of the intact inputs. It has no columns if there is no model."""
+    masks: Tensor | None
+    """(rows, positions): true on the object."""
+    removed: Baseline
+    pooling: str
+    transform: str
+    """The `relevance` option."""
+    rerun: Sequence[Explainer]
+    """The explainers that a shared pass runs again on changed inputs."""
+    _remembered: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def features(self) -> Features:
+        return self.query.features
+
+    @property
+    def target(self) -> Tensor:
+        """The position of the class that is explained, for each row."""
+        return self.query.target
+
+    @property
+    def inputs(self) -> Any:
+        """A copy of the inputs, as the user's model takes them."""
+        return as_users(self.features, self.query.inputs)
+
+    @property
+    def baseline(self) -> Any:
+        """What removed features are replaced by, in the shape of `inputs`."""
+        return as_users(self.features, self.query.reference(self.removed))
+
+    @property
+    def model(self) -> UserModel:
+        """Gives (rows, classes), f for each class, for inputs like `inputs`."""
+        return UserModel(self.query.model.fast)
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make()`, worked out once for this batch."""
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return self._remembered[key]
+
+    def forget(self) -> None:
+        self._remembered.clear()
+
+    def explanation(self, explainer: Explainer) -> "Explanation":
+        return self.remember(("explanation", explainer.label), lambda: Explanation(self, explainer))
+
+    def f(self, scores: Tensor) -> Tensor:
+        """The target's column of (..., rows, classes)."""
+        return scores.gather(-1, self.target.expand(scores.shape[:-1])[..., None])[..., 0]
+
+    def probability(self, scores: Tensor) -> Tensor:
+        return self.f(self.query.model.probabilities(scores))
+
+    def sweep(self, count: int, change: Callable[[range], Tensor], read: Callable[[Tensor], Tensor]) -> Tensor:
+        """(rows, count): `read(scores)` for each of the (draws, rows, ...) inputs that `change(draws)` makes."""
+        model, rows = self.query.model, len(self.target)
+        found = (model.scores(change(draws).flatten(0, 1)) for draws in self.query.draws(count))
+        return torch.cat([read(scores.unflatten(0, (-1, rows))) for scores in found]).T
+
+    @cached_property
+    def shuffle(self) -> Tensor:
+        """(rows, features): the order in which ties fall."""
+        return self.query.stream("ties").permutation(self.features.count)
+
+    def attribute(self, explainer: Explainer, query: Query) -> Tensor:
+        found = explainer(query)
+        return found if self.transform == "signed" else found.abs() if self.transform == "abs" else found.clamp(min=0)
+
+
+class Explanation:
+    def __init__(self, batch: Batch, explainer: Explainer) -> None:
+        self.batch, self.explainer = batch, explainer
+        found = batch.attribute(explainer, batch.query).contiguous()
+        size = found.abs().flatten(1).amax(1)
+        self.blank = ~(size.isfinite() & (size > 0))
+        """Rows whose map is all zero or not finite. Their scores are undefined."""
+        self.packed = found.nan_to_num(0, 0, 0)
+        self.size = size.masked_fill(self.blank, 1)[:, None]
+        """(rows, 1): the largest absolute attribution, by which squares are kept from underflowing."""
+
+    @property
+    def attributions(self) -> Any:
+        """A copy of the attributions, in the shape of the inputs or with one channel."""
+        return as_users(self.batch.features, self.packed)
+
+    @cached_property
+    def relevance(self) -> Tensor:
+        """(rows, features): the attributions summed over channels."""
+        return self.batch.features.total(self.packed)
+
+    @cached_property
+    def places(self) -> Tensor:
+        """(rows, features): each feature's place by signed relevance, 0 being the highest."""
+        return ranking.places(self.relevance, self.batch.shuffle)
+
+    @cached_property
+    def ranks(self) -> Tensor:
+        return ranking.ranks(self.relevance.abs())
+
+    def pooled(self, pooling: str | None = None) -> Tensor:
+        """(rows, positions) in double precision, none negative: relevance for localisation."""
+        pool = POOLINGS[pooling or self.batch.pooling]
+        return self.batch.remember(
+            ("pooled", self.explainer.label, pool), lambda: pool(self.batch.features.channels(self.packed).double())
+        )
+
+    def again(self, query: Query, explainer: Explainer | None = None) -> Tensor:
+        """(rows, features): the relevance for another query."""
+        return query.features.total(self.batch.attribute(explainer or self.explainer, query))
+
+    def change(self, relevance: Tensor) -> Tensor:
+        """The relative L2 distance of (..., rows, features) from this relevance."""
+        own = self.relevance / self.size
+        return (relevance / self.size).sub_(own).norm(dim=-1) / own.norm(dim=-1)
+
+    def rank_correlation(self, relevance: Tensor) -> Tensor:
+        """Spearman's correlation of the absolute relevances."""
+        found = ranking.pearson(self.ranks, ranking.ranks(relevance.abs()))
+        return found.masked_fill(~relevance.sum(-1).isfinite(), np.nan)
+
+
+def counts(features: int, fractions: Sequence[float], device: torch.device) -> Tensor:
+    """How many features each share is: one at least, and never all."""
+    return torch.tensor(
+        [min(max(1, round(share * features)), max(1, features - 1)) for share in fractions], device=device
+    )

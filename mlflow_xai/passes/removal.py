@@ -1,0 +1,82 @@
+"""The model's outputs when features are replaced by the baseline."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlflow_xai.core.streams import seed_for
+from mlflow_xai.data.profile import Baseline
+from mlflow_xai.passes.batch import Batch, Explanation
+
+
+def without(batch: Batch, gone: Tensor) -> Tensor:
+    """The inputs, less the features that are 1 in (draws, rows, features)."""
+    inputs = batch.query.inputs
+    reference = batch.remember("reference", lambda: batch.query.reference(batch.removed))
+    return torch.lerp(inputs, reference, batch.features.spread(gone.to(inputs.dtype)))
+
+
+def at_baseline(batch: Batch, baseline: Baseline) -> Tensor:
+    """(rows, classes): the scores with every feature removed."""
+
+    def run() -> Tensor:
+        reference = batch.query.reference(baseline)
+        shared = baseline.values is not None and len(baseline.values) == 1
+        return batch.query.model.scores(reference[:1] if shared else reference).expand(len(reference), -1)
+
+    return batch.remember(("baseline", id(baseline)), run)
+
+
+def probabilities(batch: Batch, places: Tensor, counts: Tensor, keep: bool = False) -> Tensor:
+    """(rows, counts): the target's probability with the first so many places removed, or with only those kept."""
+
+    def change(draws: range) -> Tensor:
+        first = places < counts[draws.start : draws.stop, None, None]
+        return without(batch, ~first if keep else first)
+
+    return batch.sweep(len(counts), change, batch.probability)
+
+
+def curve(batch: Batch, places: Tensor, steps: int, keep: bool = False) -> tuple[np.ndarray, Tensor]:
+    """The shares from 0 to 1, and the target's probability at each. The two ends are the same for every explainer."""
+    total = batch.features.count
+    counts = np.linspace(0, total, min(steps, total) + 1).round()
+    ends = [batch.probability(scores)[:, None] for scores in (batch.scores, at_baseline(batch, batch.removed))]
+    inner = torch.tensor(counts[1:-1], dtype=torch.int32, device=places.device)
+    middle = [probabilities(batch, places, inner, keep)] if len(inner) else []
+    return counts / total, torch.cat([ends[keep], *middle, ends[not keep]], dim=1)
+
+
+def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) -> tuple[Tensor, Tensor]:
+    """(rows, runs) twice: the summed relevance of random subsets, and the fall in f when each is removed.
+
+    All rows share one design of subsets, which each sees through its own shuffle of the features. So a row's subsets
+    are uniform draws, and a subset that the design repeats is run once.
+    """
+    query, total = batch.query, batch.features.count
+    members, repeats = _design(query.seed, total, max(1, round(fraction * total)), runs, query.inputs.device)
+    shuffle = batch.remember("subset shuffle", lambda: query.stream("subsets").permutation(total))
+
+    def change(draws: range) -> Tensor:
+        chosen = query.inputs.new_zeros(len(draws), total).scatter_(1, members[draws.start : draws.stop], 1)
+        return without(batch, chosen.index_select(1, shuffle.flatten()).unflatten(1, shuffle.shape))
+
+    falls = batch.remember(
+        ("subsets", runs, fraction), lambda: batch.f(batch.scores)[:, None] - batch.sweep(len(members), change, batch.f)
+    )
+    shuffled = torch.empty_like(explanation.relevance).scatter_(1, shuffle, explanation.relevance).T.contiguous()
+    sums = torch.nn.functional.embedding_bag(members, shuffled, mode="sum").T
+    return sums[:, repeats], falls[:, repeats]
+
+
+@lru_cache(maxsize=8)
+def _design(seed: int, total: int, size: int, runs: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The distinct subsets, and which of them each run has."""
+    generator = np.random.default_rng(seed_for(seed, "subsets"))
+    distinct: dict[bytes, int] = {}
+    draws = (np.sort(generator.choice(total, size, replace=False)).astype(np.int64) for _ in range(runs))
+    repeats = [distinct.setdefault(subset.tobytes(), len(distinct)) for subset in draws]
+    members = np.stack([np.frombuffer(subset, np.int64) for subset in distinct])
+    return torch.from_numpy(members).to(device), torch.tensor(repeats, device=device)

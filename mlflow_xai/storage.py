@@ -1,0 +1,84 @@
+"""Results as a folder of files, which is what a run stores. `docs/storage.md` gives the format."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import yaml
+
+from mlflow_xai.core.errors import InputError
+from mlflow_xai.core.results import FORMAT_VERSION, Results, Scores
+from mlflow_xai.report import figures, heatmaps, page
+
+SUMMARY, SAMPLES = "summary.json", "samples.json"
+_ROWS_AT_ONCE = 2**16
+
+
+def write(results: Results, folder: Path) -> None:
+    """The numbers come first, so that they are safe whatever becomes of the drawing."""
+    record = results.record
+    (folder / SUMMARY).write_text(json.dumps(record, indent=1, allow_nan=False), encoding="utf-8")
+    with (folder / SAMPLES).open("w", encoding="utf-8") as file:
+        file.writelines(_table(results))
+    config = yaml.safe_dump(record["options"], sort_keys=False, default_flow_style=None, allow_unicode=True)
+    (folder / "config.yaml").write_text(config, encoding="utf-8")
+    if record["poolings"]:
+        table = pd.DataFrame(record["poolings"]).to_json(orient="split", index=False, double_precision=15)
+        (folder / "poolings.json").write_text(table, encoding="utf-8")
+    drawn = figures.draw(results)
+    for name, images in (("heatmaps", heatmaps.draw(results)), ("figures", drawn)):
+        for file_name, image in images.items():
+            (folder / name).mkdir(exist_ok=True)
+            (folder / name / file_name).write_bytes(image)
+    (folder / "report.html").write_text(page.report(results, drawn), encoding="utf-8")
+
+
+def _table(results: Results) -> Iterator[str]:
+    """The scores in the layout of MLflow's tables, a piece at a time."""
+    clustered = any(scores.clusters is not None for scores in results.scores.values())
+    columns = ["sample", "explainer", "metric", "value", *(["cluster"] if clustered else [])]
+    yield f'{{"columns": {json.dumps(columns)}, "data": ['
+    separator = "\n"
+    for names, scores in results.scores.items():
+        middle = json.dumps(names)[1:-1]
+        for start in range(0, len(scores.values), _ROWS_AT_ONCE):
+            samples, values, clusters = (
+                None if part is None else part[start : start + _ROWS_AT_ONCE].tolist() for part in scores
+            )
+            samples = samples if scores.samples.dtype.kind in "iu" else map(json.dumps, samples)
+            cells = json.dumps(values)[1:-1].replace("NaN", "null").split(", ")
+            cells = cells if clusters is None else [f"{cell}, {cluster}" for cell, cluster in zip(cells, clusters)]
+            yield separator + ",\n".join([f"[{sample}, {middle}, {cell}]" for sample, cell in zip(samples, cells)])
+            separator = ",\n"
+    yield "]}\n"
+
+
+def read(fetch: Callable[[str], Path]) -> Results:
+    """The results whose files `fetch(name)` gives."""
+    record = json.loads(fetch(SUMMARY).read_bytes())
+    if record["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"These results have format version {record['format_version']}, and this mlflow-xai reads up to "
+            f"{FORMAT_VERSION}. Upgrade mlflow-xai."
+        )
+    stored = json.loads(fetch(SAMPLES).read_bytes())
+    table = pd.DataFrame(stored["data"], columns=stored["columns"])
+    empty = Scores(np.zeros(0, dtype=np.int64), np.zeros(0))
+    scores = {(row["explainer"], row["metric"]): empty for row in record["summary"]}
+    for names, rows in table.groupby(["explainer", "metric"], sort=False):
+        clusters = rows["cluster"].to_numpy() if "cluster" in rows else None
+        scores[names] = Scores(rows["sample"].to_numpy(), rows["value"].to_numpy(float, na_value=np.nan), clusters)
+    files = [Path(entry["file"]).name for entry in record["heatmaps"]]
+    folder = fetch("heatmaps") if files else Path()
+    return Results(record, scores, {name: (folder / name).read_bytes() for name in files})
+
+
+def rescue(results: Results) -> str:
+    """Saves results that would otherwise be lost, and says where."""
+    root = Path(results.record["options"]["cache_dir"] or Path.cwd())
+    folder = Path(tempfile.mkdtemp(prefix="xai-saved-", dir=root)).absolute()
+    write(results, folder)
+    return f"The finished work is saved in {folder}. Open it with mlflow_xai.load, and log it with mlflow_xai.log."

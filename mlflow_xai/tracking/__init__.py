@@ -1,0 +1,1 @@
+"""All that knows MLflow: datasets, logged models, and writing and reading runs."""

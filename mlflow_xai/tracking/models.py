@@ -1,0 +1,43 @@
+"""Logged models, and the PyTorch module inside what MLflow hands over. Nothing here imports torch."""
+
+import inspect
+import sys
+from typing import Any
+
+import mlflow
+from mlflow.exceptions import MlflowException
+
+from mlflow_xai.core.errors import InputError, first_line
+
+
+def load(uri: str) -> tuple[Any, str | None]:
+    """The model at a URI, and its id as a logged model."""
+    try:
+        info = mlflow.models.get_model_info(uri)
+    except (MlflowException, OSError) as error:
+        raise InputError(
+            f"There is no model at {uri!r} ({first_line(error)}). Check it and the tracking URI."
+        ) from error
+    # A pt2 model of several inputs has no pyfunc flavour.
+    flavour = mlflow.pyfunc if "python_function" in info.flavors else mlflow.pytorch
+    return flavour.load_model(uri), info.model_id
+
+
+def unwrap(model: Any) -> Any:
+    """The module or Hugging Face pipeline inside a pyfunc. Any other model comes back as it is."""
+    flavours = getattr(getattr(model, "metadata", None), "flavors", {})
+    if "pytorch" in flavours or "transformers" in flavours:
+        try:
+            return model.get_raw_model()
+        except NotImplementedError:
+            raise InputError("A model in another process cannot be explained. Use env_manager='local'.") from None
+    # MLflow wraps a callable, as a module is, in a model whose `predict` closes over it.
+    predict = getattr(getattr(model, "python_model", None), "predict", None)
+    return inspect.getclosurevars(inspect.unwrap(predict)).nonlocals.get("fn", model) if predict else model
+
+
+def is_pytorch(model: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and any(
+        isinstance(found, torch.nn.Module) for found in (model, getattr(model, "model", None))
+    )
