@@ -108,7 +108,7 @@ def fingerprint(job: Job, data_digest: str) -> str:
             add(*(value for value in vars(part).values() if isinstance(value, torch.Tensor)))
         add(sorted(_source(kind) for kind in {type(part) for part in module.modules()}))
     own = [
-        metric.function for metric in plan.metrics.values() if not metric.function.__module__.startswith("mlflow_xai.")
+        metric.function for metric in plan.metrics.values() if not metric.builtin
     ]
     for explainer in plan.explainers.values():
         if explainer.method.declaring:

@@ -83,7 +83,8 @@ def choose_metrics(options: Options) -> Wanted:
     wanted = Wanted()
     asked = {name: {} for name in _defaults()} if options.metrics is None else options.metrics
     for name, given in asked.items():
-        category = _SPELLINGS.get(name, name)
+        # `complexity` is a category too, except in a list that spells its metrics out, as a stored config does.
+        category = None if name in METRICS and asked.keys() & METRICS.keys() - {name} else _SPELLINGS.get(name, name)
         if given and (category in (*CATEGORIES, "fairness") or name in FAIRNESS):
             raise InputError(f"{name!r} takes no parameters. Name the metric that they are for.")
         if category in CATEGORIES:

@@ -44,6 +44,14 @@ class Metric:
     """Whether those runs of the model serve all explainers."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def builtin(self) -> bool:
+        return _ours(self.function)
+
+
+def _ours(function: Callable[..., Any]) -> bool:
+    return function.__module__.startswith("mlflow_xai.")
+
 
 METRICS: dict[str, Metric] = {}
 
@@ -71,8 +79,9 @@ def metric(
 
     def register(function: F) -> F:
         label = name or function.__name__
-        builtin = label in METRICS and METRICS[label].function.__module__.startswith("mlflow_xai.")
-        if builtin or label in (*CATEGORIES, "fairness") or label.removesuffix("_gain") in METRICS.keys() - {label}:
+        own = [known for known, found in METRICS.items() if found.builtin]
+        taken = {*own, *(f"{known}_gain" for known in own), *CATEGORIES, "fairness"}
+        if label in taken and not _ours(function):
             raise InputError(f"The name {label!r} is taken by a built-in metric or its key. Choose another.")
         question = (inspect.getdoc(function) or "").partition("\n")[0]
         wanted = frozenset(map(Need, needs))
