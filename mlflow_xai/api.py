@@ -58,7 +58,7 @@ def dataset(
         columns["sensitive"] = sensitive
     values = {role: given for role, given in parts.items() if role not in columns}
     samples = gather(inputs, attributions=attributions, feature_names=feature_names, name=name, **values)
-    return XaiDataset(with_columns(samples, parse(columns)) if columns else samples)
+    return XaiDataset(with_columns(samples, parse(columns)))
 
 
 def evaluate(model: Any, data: Any, **options: Any) -> Results:

@@ -69,6 +69,7 @@ def evaluate(
     """
     from mlflow_xai.config import parse
     from mlflow_xai.data.files import parse_yaml, read_config, read_data
+    from mlflow_xai.data.samples import with_columns
     from mlflow_xai.gate import Requirement
 
     requirements = [Requirement.parse(text) for text in require]
@@ -78,7 +79,7 @@ def evaluate(
             raise InputError(f"--option takes NAME=VALUE, but was given {name!r}.")
         given[name.strip()] = parse_yaml(value, f"The value of {name}")
     options = parse(given)
-    samples = read_data(data, options)
+    samples = with_columns(read_data(data, options), options)
 
     from mlflow_xai import api
     from mlflow_xai.tracking import models, runs

@@ -16,7 +16,25 @@ from mlflow_xai.fairness.metrics import FAIRNESS
 from mlflow_xai.fairness.resampling import interval
 from mlflow_xai.fairness.stored import metric_draws
 
-SETTINGS = ["task", "threshold", "target", "baseline", "pooling", "relevance", "features", "categorical", "image", "mask_values", "channels_last", "privileged", "favorable_label", "min_group_size", "bins", "slice_by", "seed"]
+SETTINGS = [
+    "task",
+    "threshold",
+    "target",
+    "baseline",
+    "pooling",
+    "relevance",
+    "features",
+    "categorical",
+    "image",
+    "mask_values",
+    "channels_last",
+    "privileged",
+    "favorable_label",
+    "min_group_size",
+    "bins",
+    "slice_by",
+    "seed",
+]
 """The options that change a score, besides the parameters of explainers and metrics."""
 COLUMNS = ["run", "key", "difference", "ci_low", "ci_high", "p_value", "before", "after", "verdict"]
 NO_CHANGE = "no clear change"

@@ -20,6 +20,7 @@ class Need(StrEnum):
     GRID = "grid"
     IMAGE = "image"
     CONTINUOUS = "continuous"
+    NO_CODES = "no_codes"
     BASELINE = "baseline"
     GRADIENTS = "gradients"
     LAYERS = "layers"

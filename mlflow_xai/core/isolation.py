@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,17 +30,23 @@ def kept_generators() -> Iterator[None]:
 @contextmanager
 def isolated() -> Iterator[None]:
     """The engine's surroundings: full float32 on a GPU, gradients only where asked for, and a quiet Captum."""
-    switches = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
     with kept_generators(), warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
         warnings.filterwarnings("ignore", r"Setting (forward, )?backward hooks|Input Tensor \d+ did not already")
-        precisions = [switch.fp32_precision for switch in switches]
-        try:
-            for switch in switches:
-                switch.fp32_precision = "ieee"
+        with _without_tf32():
             yield
-        finally:
-            for switch, precision in zip(switches, precisions):
-                switch.fp32_precision = precision
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN rounds to 10 bits by default. torch has an old switch for that and a new one, and insists that they agree."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before == ("tf32", "tf32")
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 def seed_globals(seed: int) -> None:

@@ -104,14 +104,15 @@ def _delimited(path: Path) -> pd.DataFrame:
         skipinitialspace=True,
         keep_default_na=False,
         dtype=str,
-        index_col=False,
-        on_bad_lines="error",
-    ).rename(columns=str.strip)
-    frame = frame.apply(lambda column: column.str.strip()).replace("", None).dropna(how="all").reset_index(drop=True)
-    for name in frame.columns[frame.columns.str.startswith("Unnamed: ")]:
-        if frame[name].notna().any() and name != frame.columns[0]:
-            raise InputError(f"Column {int(name[9:]) + 1} of {path} has values but no name. Name it in the header.")
-        del frame[name]  # a row index that was saved along, or a separator at the end of each line
+        header=None,
+    )
+    frame = frame.apply(lambda column: column.str.strip()).replace("", None).dropna(how="all")
+    titles, frame = frame.iloc[0], frame.iloc[1:].reset_index(drop=True)
+    for place in titles.index[titles.isna()]:
+        if place and frame[place].notna().any():
+            raise InputError(f"Column {place + 1} of {path} has values but no name. Name it in the header.")
+    # What has no name is a row index that was saved along, or a separator at the end of each line.
+    frame = frame[titles.dropna().index].set_axis(list(titles.dropna()), axis=1)
     if len(frame) and (frame == frame.columns.to_numpy()).all(axis=1).any():
         raise InputError(f"{path} repeats its header among the rows. Remove the repeat.")
     return frame.apply(_typed)

@@ -128,15 +128,23 @@ def with_columns(samples: Samples, options: Options) -> Samples:
         if column not in known:
             raise unknown("column", column, [*known, *samples.sensitive])
     if frame is None:
-        return samples
+        return replace(samples, inputs=_unboxed(samples.inputs)) if isinstance(samples.inputs, Table) else samples
     rest = frame[options.inputs] if options.inputs else frame.drop(columns=[*wanted, *roles.values()])
     taken = gather(
         rest if len(rest.columns) else None,
         sensitive={name: frame[name] for name in wanted},
         **{role: frame[column] for role, column in roles.items()},
     )
-    changes = {role: getattr(taken, role) for role in ("inputs", *roles)}
+    changes = {role: getattr(taken, role) for role in roles} | {"inputs": _unboxed(taken.inputs)}
     return replace(samples, **changes, sensitive=samples.sensitive | taken.sensitive, feature_names=None)
+
+
+def _unboxed(source: Source | None) -> Source | None:
+    """A table whose one column holds paths, texts or arrays is those."""
+    if isinstance(source, Table) and source.frame.shape[1] == 1:
+        column = source.frame.iloc[:, 0]
+        return _source(column) if isinstance(column.iloc[0], str | Path | np.ndarray | list) else source
+    return source
 
 
 def _source(inputs: Any, what: str = "The inputs") -> Source:
@@ -152,9 +160,7 @@ def _source(inputs: Any, what: str = "The inputs") -> Source:
     if not len(inputs):
         raise InputError("The data set is empty. Give one row or more.")
     if isinstance(inputs, pd.DataFrame):
-        if inputs.shape[1] != 1 or not isinstance(inputs.iloc[0, 0], str | Path | np.ndarray | list):
-            return Table(inputs)
-        inputs = inputs.iloc[:, 0]
+        return Table(inputs)
     first = next(iter(inputs))
     if not isinstance(first, str | Path):
         return Array(inputs, what)

@@ -107,9 +107,7 @@ def fingerprint(job: Job, data_digest: str) -> str:
             add([(k, v) for k, v in vars(part).items() if isinstance(v, int | float | str | tuple)])
             add(*(value for value in vars(part).values() if isinstance(value, torch.Tensor)))
         add(sorted(_source(kind) for kind in {type(part) for part in module.modules()}))
-    own = [
-        metric.function for metric in plan.metrics.values() if not metric.builtin
-    ]
+    own = [metric.function for metric in plan.metrics.values() if not metric.builtin]
     for explainer in plan.explainers.values():
         if explainer.method.declaring:
             own.append(explainer.method.declaring)

@@ -80,6 +80,10 @@ def lacking(need: Need, subject: Subject, masked: bool = False, explainer: Expla
         return Skip(
             need, "Every column is a code or has two values at most, so none takes noise.", "Read faithfulness."
         )
+    if need is Need.NO_CODES and model.embedded:
+        return Skip(
+            need, "It would change codes into values that the model has no embedding for.", "Use our own metrics."
+        )
     if need is Need.EXPLAINER and explainer and isinstance(explainer.method.function, Stored):
         return Skip(
             need, "Stored attributions cannot be made again for other inputs.", "Give the explainer as a callable."

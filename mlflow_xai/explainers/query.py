@@ -100,4 +100,5 @@ def _gradients(
     with torch.enable_grad():
         scores = forward_fn(*inputs)
         assert target_ind is not None
-        return torch.autograd.grad(scores.gather(1, target_ind.reshape(-1, 1)).sum(), inputs)
+        targets = target_ind.reshape(-1, 1).expand(len(scores), 1)  # Captum leaves a single target unrepeated
+        return torch.autograd.grad(scores.gather(1, targets).sum(), inputs)

@@ -18,12 +18,20 @@ from mlflow_xai.model.exported import Program, arguments_of, copied, placeholder
 from mlflow_xai.model.head import SQUASHES, Head
 from mlflow_xai.model.network import frozen, linear
 
-_ALWAYS_LINEAR = frozenset(
-    ["view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "contiguous", "clone", "alias", "expand", "repeat", "select", "slice", "narrow", "cat", "concat", "stack", "pad", "constant_pad_nd", "add", "sub", "rsub", "neg", "mean", "sum", "to", "type_as", "split", "chunk", "unbind", "split_with_sizes", "getitem", "avg_pool1d", "avg_pool2d", "avg_pool3d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "upsample_nearest2d", "upsample_bilinear2d", "pixel_shuffle", "movedim", "flip", "roll"]
-)
-_LINEAR_IN_ONE = frozenset(
-    ["linear", "matmul", "mm", "bmm", "addmm", "mul", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
-)
+# fmt: off
+_ALWAYS_LINEAR = {
+    "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "contiguous",
+    "clone", "alias", "expand", "repeat", "select", "slice", "narrow", "cat", "concat", "stack", "pad",
+    "constant_pad_nd", "add", "sub", "rsub", "neg", "mean", "sum", "to", "type_as", "split", "chunk", "unbind",
+    "split_with_sizes", "getitem", "avg_pool1d", "avg_pool2d", "avg_pool3d", "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d", "adaptive_avg_pool3d", "upsample_nearest2d", "upsample_bilinear2d", "pixel_shuffle",
+    "movedim", "flip", "roll",
+}
+_LINEAR_IN_ONE = {
+    "linear", "matmul", "mm", "bmm", "addmm", "mul", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d",
+}
+# fmt: on
 _ACTIVATIONS: dict[str, Any] = {
     "relu": lambda _: nn.ReLU(),
     "leaky_relu": lambda given: nn.LeakyReLU(given["negative_slope"]),

@@ -47,7 +47,7 @@ class _Level:
 
 def _levels(unknown: Tensor) -> list[_Level]:
     """The system itself, then ever coarser ones in which known pixels are a leak from each cell."""
-    weights = unknown.new_tensor([[1, 2, 1], [2, 0, 2], [1, 2, 1]]).div(12).expand(unknown.shape[1], 1, 3, 3)
+    weights = unknown.new_tensor([[1, 2, 1], [2, 0, 2], [1, 2, 1]]).expand(unknown.shape[1], 1, 3, 3)
     weights = weights.contiguous(memory_format=torch.channels_last)
     known = 1 - unknown
     leak = functional.conv2d(known, weights, padding=1, groups=known.shape[1]).mul_(unknown)
@@ -58,7 +58,7 @@ def _levels(unknown: Tensor) -> list[_Level]:
         levels.append(_Level(weights, diagonal, (_DAMPING if levels else _DAMPING * unknown) / diagonal))
         if max(leak.shape[2:]) <= 2:
             return levels
-        leak = _coarsen(leak + 0.25 * known if len(levels) == 1 else 0.6 * leak)
+        leak = _coarsen(leak + 3 * known if len(levels) == 1 else 0.6 * leak)
         if 1 in leak.shape[2:]:
             weights = weights / 2  # along a line, the links between cells halve with each doubling
 

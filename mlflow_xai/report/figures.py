@@ -174,6 +174,7 @@ def _curves(record: Row) -> Iterator[tuple[str, Figure]]:
         height = "share still predicted" if name.startswith("road") else "target's probability"
         _heading(axes, name, f"{height}; {record['about'][name]['better']} is better")
         axes.set(xlim=(0, 1), ylim=(-0.02, 1.02), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
+        axes.tick_params(labelleft=all_axes[0].get_position().x0 == axes.get_position().x0)
         axes.set_xlabel(f"share of features {'put back' if name == 'insertion' else 'removed'}", labelpad=1, size=8)
     legend = figure.legend(lines.values(), ["label"] * len(lines), loc="center right", frameon=False)
     for text, label in zip(legend.get_texts(), lines):

@@ -11,6 +11,7 @@ _RATE_OF_GAP = {
     "false_negative_rate_difference": ("false_negative_rate", "is wrongly denied the good outcome"),
     "false_positive_rate_difference": ("false_positive_rate", "is wrongly given the good outcome"),
 }
+_ROUNDING = 1e-5
 _UNMOVED = 0.9
 """A map this alike under random weights shows the input, and not the model."""
 
@@ -31,14 +32,12 @@ def _ranked(record: Row) -> list[tuple[str, int, int]]:
     """Each explainer with its wins over the random control and its tests, the most faithful first."""
     rows = [row for row in _rows(record, "faithfulness") if row["verdict"]]
     wins: dict[str, list[bool]] = {}
-    beaten: dict[str, int] = {}
+    leads: dict[str, float] = {}
     for row in rows:
         wins.setdefault(row["explainer"], []).append(row["verdict"] == "better")
-        rivals = [other for other in rows if other["metric"] == row["metric"]]
-        beaten[row["explainer"]] = beaten.get(row["explainer"], 0) + sum(
-            row["gain"] > other["gain"] for other in rivals
-        )
-    order = sorted(wins, key=lambda label: (label in _unmoved(record), -sum(wins[label]), -beaten[label]))
+        widest = max(abs(other["gain"]) for other in rows if other["metric"] == row["metric"])
+        leads[row["explainer"]] = leads.get(row["explainer"], 0) + row["gain"] / (widest or 1)
+    order = sorted(wins, key=lambda label: (label in _unmoved(record), -sum(wins[label]), -leads[label]))
     return [(label, sum(wins[label]), len(wins[label])) for label in order]
 
 
@@ -59,7 +58,9 @@ def _trust(results: Results, ranked: list[tuple[str, int, int]]) -> Iterator[tup
             detail += _against(results, label, good[1][0])
         yield f"For this model, trust {label}{' most' if len(ranked) > 1 else ''}.", detail
     if poor := [label for label, wins, _ in ranked if not wins]:
-        detail = f"On {record['data']['explained']:,} samples, no test of faithfulness tells them apart in its favour."
+        detail = (
+            f"On {record['data']['explained']:,} samples, no test of faithfulness shows a clear gain over a random map."
+        )
         yield f"{series(poor)} {'is' if len(poor) == 1 else 'are'} no better than random.", detail
     if unmoved:
         yield f"Do not rely on {series(unmoved)}.", "The maps hardly change when the model's weights are made random."
@@ -121,9 +122,11 @@ def _groups(record: Row) -> Iterator[tuple[str, str]]:
         if rate in groups[0]:
             worst, *_, best = sorted(large, key=lambda row: sign * row[rate])
             name = "mean absolute error" if sign < 0 else rate
-            detail = f"Its {name} is {number(worst[rate])}, against {number(best[rate])} for {best['group']}."
+            detail = f"Its {name} is {number(worst[rate])}, against {number(best[rate])} for “{best['group']}”."
             claim = (
-                f"{worst['group']} is served worst" if worst[rate] != best[rate] else f"all groups have the same {name}"
+                f"“{worst['group']}” is served worst"
+                if worst[rate] != best[rate]
+                else f"all groups have the same {name}"
             )
             yield f"By {attribute}, {claim}.", detail + _luck(gaps.get(metric, {}).get("p_value")) + too_small
         yield from _outcomes(attribute, large, gaps)
@@ -140,8 +143,10 @@ def _outcomes(attribute: str, large: list[Row], gaps: dict[str, Row]) -> Iterato
         if gap and (rule or gap["p_value"] < ALPHA / len(_RATE_OF_GAP)):
             low, *_, high = sorted((row for row in large if row[rate] is not None), key=lambda row: row[rate])
             first, second = (low, high) if rule else (high, low)
-            detail = f"{first['group']} {verb} {first[rate]:.0%} of the time, and {second['group']} {second[rate]:.0%}."
-            claim = f"the four-fifths rule is {rule}" if rule else f"{first['group']} {verb} most often"
+            detail = (
+                f"“{first['group']}” {verb} {first[rate]:.0%} of the time, and “{second['group']}” {second[rate]:.0%}."
+            )
+            claim = f"the four-fifths rule is {rule}" if rule else f"“{first['group']}” {verb} most often"
             yield f"By {attribute}, {claim}.", detail + _luck(gap["p_value"])
 
 
@@ -150,7 +155,8 @@ def clear_explanation_gaps(record: Row) -> list[Row]:
     rows = [
         row for row in record["fairness"] if row["metric"].startswith("explanation_gap/") and row["p_value"] is not None
     ]
-    return [row for row, p_value in zip(rows, holm([row["p_value"] for row in rows])) if p_value < ALPHA]
+    corrected = holm([row["p_value"] for row in rows])
+    return [row for row, p_value in zip(rows, corrected) if p_value < ALPHA and row["value"] > _ROUNDING]
 
 
 def _explanation_gaps(record: Row) -> Iterator[tuple[str, str]]:

@@ -132,7 +132,7 @@ def _images(picture: Picture) -> Iterator[Panel]:
     if picture.mask is not None:
         inside = np.asarray(Image.fromarray(picture.mask).resize(size, Image.Resampling.NEAREST))
         edge = inside & ~ndimage.binary_erosion(inside), ndimage.binary_dilation(inside) & ~inside
-    faded = 255 - 0.3 * (255 - pixels.mean(2, keepdims=True, dtype=np.float32))
+    faded = 255 - 0.22 * (255 - pixels.mean(2, keepdims=True, dtype=np.float32))
     for label, values in {
         "input": pixels,
         **{k: _tinted(faded, _strength(v)) for k, v in picture.maps.items()},
