@@ -1,0 +1,4 @@
+python: "3.11.7"
+dependencies:
+  - --constraint constraints.txt
+  - .

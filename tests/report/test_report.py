@@ -1,0 +1,104 @@
+import html.parser
+import io
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import mlflow_xai
+from mlflow_xai import storage
+from mlflow_xai.report import page
+from mlflow_xai.report.findings import findings
+from mlflow_xai.report.style import legible
+from tests import zoo
+
+NASTY = ["<script>alert(1)</script>", '"><img src=//x>', r"$\frac{a$", "../../up", "性别", "{{ 7*7 }}"]
+
+
+class Tags(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_names_stay_text_in_pages_plots_keys_and_file_names(store, tmp_path):
+    frame, groups = pd.DataFrame(zoo.normal(90, 6), columns=NASTY), np.resize(NASTY[:3], 90)
+    sensitive = {NASTY[0]: groups, NASTY[3]: groups, ".._.._up": np.resize(NASTY[3:], 90)}
+    data = mlflow_xai.dataset(frame, np.resize(NASTY[:3], 90), sensitive=sensitive, ids=[f"{NASTY[n % 6]}{n}" for n in range(90)])
+    explainers = {name: {"method": "input_x_gradient"} for name in NASTY[:4]}
+    options = {"classes": NASTY[:3], "favorable_label": NASTY[1], "slice_by": NASTY[3], "metrics": ["pixel_flipping"]}
+    results = zoo.evaluate(zoo.mlp(), data, explainers=explainers, **options)
+    run_id = mlflow_xai.log(results)
+    assert store.get_run(run_id).data.metrics == pytest.approx(results.metrics)
+    assert results.fairness["key"].is_unique
+    assert mlflow_xai.load(run_id).samples.equals(results.samples)
+    assert len(list(tmp_path.glob("artifacts/*/artifacts/xai/heatmaps/*.png"))) == 12
+    for text in (page.report(results), mlflow_xai.compare([run_id, run_id]).html()):
+        found = Tags(text)
+        assert "script" not in found.tags
+        assert all(source.startswith("data:image/") for source in found.sources)
+        assert NASTY[0] in found.text
+    assert legible("性别")[0] != legible("年龄")[0]
+
+
+def claims(results):
+    return [claim for claim, _ in findings(results)]
+
+
+@pytest.mark.parametrize(("inside", "claim"), [(True, "The model looks at the object."), (False, "The model does not look")])
+def test_the_report_opens_with_whom_to_trust_and_where_the_model_looks(inside, claim):
+    mask, x = np.arange(24) < 6, zoo.normal(60, 24)
+    weights = zoo.normal(24, seed=1) * (mask == inside)
+    maps = {"noise": zoo.normal(60, 24, seed=2), "true": (x - x.mean(0)) * weights}
+    found = claims(zoo.evaluate(zoo.linear(weights), mlflow_xai.dataset(x, masks=np.tile(mask, (60, 1)), attributions=maps), target=1))
+    assert found[:2] == ["For this model, trust true most.", "noise is no better than random."]
+    assert found[2].startswith(claim)
+
+
+def test_the_report_names_the_worst_served_group_and_the_small_ones():
+    groups, truth = np.repeat(["a", "b", "tiny"], [200, 200, 4]), np.arange(404) % 2
+    data = mlflow_xai.dataset(targets=truth, predictions=truth ^ (np.arange(404) > 330), sensitive={"g": groups})
+    claim, detail = findings(zoo.evaluate(None, data))[0]
+    assert claim == "By g, “b” is served worst."
+    assert re.search("unlikely to be chance.*Too small to set a gap: tiny", detail)
+
+
+def test_a_report_of_large_noisy_images_stays_under_5_mb():
+    images = zoo.normal(12, 3, 300, 300)
+    maps = {name: images[:, channel % 3] for channel, name in enumerate("abcd")}
+    assert len(page.report(zoo.evaluate(None, mlflow_xai.dataset(images, attributions=maps)))) < 5e6
+
+
+def test_heatmaps_show_the_worst_the_best_and_samples_that_the_seed_alone_chooses():
+    options = {"explainers": "saliency", "metrics": "localisation", "heatmaps": 6, "batch_size": 5}
+    first, second = (zoo.evaluate(zoo.cnn(seed=seed), zoo.image_data(40), **options) for seed in (0, 1))
+    shown, others = (pd.DataFrame(found.record["heatmaps"]).groupby("role")["sample"].agg(list) for found in (first, second))
+    ranked = [row for row in zoo.scores(first, "relevance_mass_accuracy").argsort() if row not in shown["typical"]]
+    assert (shown["worst"], shown["best"], shown["typical"]) == (ranked[:2], ranked[:-3:-1], others["typical"])
+
+
+@pytest.mark.parametrize("shape", [(1, 30), (3, 30), (2, 5, 400), (1, 4, 6, 6)])
+def test_each_kind_of_grid_gets_its_picture(shape, tmp_path):
+    x = zoo.normal(3, *shape)
+    storage.write(zoo.evaluate(None, mlflow_xai.dataset(x, attributions={"a": x}, masks=x[:, 0] > 0)), tmp_path)
+    image = Image.open(io.BytesIO(next(tmp_path.glob("heatmaps/*.png")).read_bytes()))
+    assert len(image.getcolors(10**6)) > 20
+
+
+def test_without_heatmaps_no_input_and_no_rows_group_is_stored(tmp_path):
+    x = np.full((70, 6), 123.456789, np.float32) + zoo.normal(70, 6) * (np.arange(6) > 0)
+    storage.write(zoo.evaluate(zoo.mlp(), mlflow_xai.dataset(x, sensitive={"g": ["secret", "other"] * 35}), heatmaps=0), tmp_path)
+    assert not (tmp_path / "heatmaps").exists()
+    assert json.loads((tmp_path / "samples.json").read_text())["columns"] == ["sample", "explainer", "metric", "value"]
+    assert not [path for path in tmp_path.glob("*.*") if "123.45" in path.read_text()]
