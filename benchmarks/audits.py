@@ -42,7 +42,10 @@ def _aif360(frame):
 def _fairlearn(frame):
     from fairlearn import metrics
 
-    rates = {rate.__name__: rate for rate in (metrics.selection_rate, metrics.true_positive_rate, metrics.false_positive_rate)}
+    rates = {
+        rate.__name__: rate
+        for rate in (metrics.selection_rate, metrics.true_positive_rate, metrics.false_positive_rate)
+    }
     columns = {"y_true": frame["y"], "y_pred": frame["p"], "sensitive_features": frame["g"]}
     return metrics.MetricFrame(metrics=rates, **columns, n_boot=1000, ci_quantiles=[0.025, 0.975]).difference_ci()
 
@@ -65,7 +68,14 @@ def _loop(folder, count):
     scores = []
     for index in range(count):
         a, mask = np.load(folder / "maps" / f"{index}.npy").astype(float), np.load(folder / "masks" / f"{index}.npy")
-        pooled = [abs(a.sum(0)), a.sum(0).clip(min=0), abs(a).max(0), abs(a).sum(0), np.sqrt((a**2).sum(0)), (a**2).sum(0)]
+        pooled = [
+            abs(a.sum(0)),
+            a.sum(0).clip(min=0),
+            abs(a).max(0),
+            abs(a).sum(0),
+            np.sqrt((a**2).sum(0)),
+            (a**2).sum(0),
+        ]
         scores.append([mask.ravel()[np.argsort(values.ravel())[-mask.sum() :]].mean() for values in pooled])
     return scores
 
@@ -75,12 +85,17 @@ def ground_truth():
     for count, side in ((4000, 128), (1500, 224)):
         with tempfile.TemporaryDirectory() as temporary:
             folder, generator = Path(temporary), np.random.default_rng(0)
-            for name, make in {"maps": lambda: generator.standard_normal((3, side, side), np.float32), "masks": lambda: generator.random((side, side)) < 0.05}.items():
+            for name, make in {
+                "maps": lambda: generator.standard_normal((3, side, side), np.float32),
+                "masks": lambda: generator.random((side, side)) < 0.05,
+            }.items():
                 (folder / name).mkdir()
                 for index in range(count):
                     np.save(folder / name / f"{index}.npy", make())
             command = [sys.executable, "-m", "mlflow_xai", "ground-truth", "maps", "masks", ".", "--name", "x"]
             slow, theirs = fastest(partial(_loop, folder, count))
             quick, _ = fastest(partial(subprocess.run, command, cwd=folder, check=True, capture_output=True), seconds=6)
-            np.testing.assert_allclose([list(s.values()) for s in json.loads((folder / "x_datapoint").read_text()).values()], theirs)
+            np.testing.assert_allclose(
+                [list(s.values()) for s in json.loads((folder / "x_datapoint").read_text()).values()], theirs
+            )
             row(f"{count} of 3x{side}x{side}", slow, quick, times(slow / quick))

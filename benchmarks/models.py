@@ -34,7 +34,9 @@ class Block(nn.Module):
     def __init__(self, before, after):
         super().__init__()
         stride = after // before
-        self.body = nn.Sequential(*_convolution(before, after, 3, stride), nn.ReLU(True), *_convolution(after, after, 3, 1))
+        self.body = nn.Sequential(
+            *_convolution(before, after, 3, stride), nn.ReLU(True), *_convolution(after, after, 3, 1)
+        )
         self.skip = nn.Sequential(*_convolution(before, after, 1, stride)) if stride > 1 else nn.Identity()
 
     def forward(self, x):

@@ -16,7 +16,11 @@ EXPLAINERS = {"saliency": attr.Saliency, "input_x_gradient": attr.InputXGradient
 
 class Peer:
     def __init__(self, model, inputs, batch_size, device="cpu", masks=None):
-        self.model, self.device, self.batch_size = copy.deepcopy(model).to(device).requires_grad_(False), device, batch_size
+        self.model, self.device, self.batch_size = (
+            copy.deepcopy(model).to(device).requires_grad_(False),
+            device,
+            batch_size,
+        )
         self.shape, self.masks = inputs.shape[1:], masks
         self.inputs = inputs[:, None] if inputs.ndim == 2 else inputs
         if inputs.ndim == 2:

@@ -1,6 +1,6 @@
 """Memory and time as the data grows, and the share of the work that a cluster cannot take.
 
-    python -m benchmarks.scale [images table ground_truth cluster]
+python -m benchmarks.scale [images table ground_truth cluster]
 """
 
 import os
@@ -45,7 +45,15 @@ def measured(*arguments):
 
 
 def _growth(name, small, large):
-    row(name, small[0], large[0], times(large[0] / small[0]), f"{small[1]:.0f} MB", f"{large[1]:.0f} MB", f"{large[1] / small[1] - 1:+.0%}")
+    row(
+        name,
+        small[0],
+        large[0],
+        times(large[0] / small[0]),
+        f"{small[1]:.0f} MB",
+        f"{large[1]:.0f} MB",
+        f"{large[1] / small[1] - 1:+.0%}",
+    )
 
 
 _GROWTH = ("Input", "Time, small", "Time, large", "Growth", "Peak, small", "Peak, large", "Growth")
@@ -84,16 +92,29 @@ def ground_truth():
             for index in range(count):
                 np.save(Path(folder, "maps", f"{index}.npy"), generator.standard_normal((3, 64, 64), np.float32))
                 np.save(Path(folder, "masks", f"{index}.npy"), generator.random((64, 64)) < 0.1)
-            found.append(measured("-m", "mlflow_xai", "ground-truth", f"{folder}/maps", f"{folder}/masks", folder, "--name", "x"))
+            found.append(
+                measured("-m", "mlflow_xai", "ground-truth", f"{folder}/maps", f"{folder}/masks", folder, "--name", "x")
+            )
         _growth("pairs", *found)
 
 
 def cluster():
     from mlflow_xai.engine.job import Job
 
-    header("The driver's serial share, with the default options", "Work", "All", "Serial", "Share", "Most that 100 workers can give")
+    header(
+        "The driver's serial share, with the default options",
+        "Work",
+        "All",
+        "Serial",
+        "Share",
+        "Most that 100 workers can give",
+    )
     run = Job.run
-    for kind, rows, options in (("table", 20_000, {}), ("small CNN", 512, {}), ("ResNet-18", 4, {"explainers": "saliency"})):
+    for kind, rows, options in (
+        ("table", 20_000, {}),
+        ("small CNN", 512, {}),
+        ("ResNet-18", 4, {"explainers": "saliency"}),
+    ):
         model, inputs = models.make(kind, rows)
         mlflow_xai.evaluate(model, inputs[:2], explainers="gradcam", metrics="sparseness", progress=False)  # imports
         batches = []
@@ -105,7 +126,9 @@ def cluster():
 
         started = now()
         with mock.patch.object(Job, "run", timed):
-            mlflow_xai.evaluate(model, mlflow_xai.dataset(inputs, np.zeros(rows)), max_samples=None, progress=False, **options)
+            mlflow_xai.evaluate(
+                model, mlflow_xai.dataset(inputs, np.zeros(rows)), max_samples=None, progress=False, **options
+            )
         total = now() - started
         serial = 1 - sum(batches) / total
         row(f"{kind}, {rows} rows", total, total * serial, f"{serial:.1%}", times(1 / (serial + (1 - serial) / 100)))

@@ -1,6 +1,6 @@
 """Us and our peers on equal work, in one run. Each ratio is printed only after the two sides' results are found to agree.
 
-    python -m benchmarks.speed [suite single sensitivity road outside interfaces kinds fairness ground_truth]
+python -m benchmarks.speed [suite single sensitivity road outside interfaces kinds fairness ground_truth]
 """
 
 import json
@@ -22,13 +22,26 @@ from benchmarks.timing import fastest, header, inside_the_model, row, times
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPLAINERS = ["saliency", "input_x_gradient"]
 SENSITIVITIES = {"max_sensitivity": {}, "avg_sensitivity": {}}
-SUITE = {"faithfulness_correlation": {"runs": 20}, **SENSITIVITIES, "sparseness": {}, "complexity": {}, "random_logit": {}}
-OPTIONS = {"explainers": EXPLAINERS, "metrics": SUITE, "controls": False, "max_samples": None, "baseline": 0, "progress": False}
+SUITE = {
+    "faithfulness_correlation": {"runs": 20},
+    **SENSITIVITIES,
+    "sparseness": {},
+    "complexity": {},
+    "random_logit": {},
+}
+OPTIONS = {
+    "explainers": EXPLAINERS,
+    "metrics": SUITE,
+    "controls": False,
+    "max_samples": None,
+    "baseline": 0,
+    "progress": False,
+}
 ROWS = {"table": (256, 4096), "small CNN": (64, 512), "ResNet-18": (16,)}
 BATCHES = {"table": (256, 4096), "small CNN": (64, 256), "ResNet-18": (8,)}
 STEPS = {"table": 15, "small CNN": 14, "ResNet-18": 21}  # Quantus needs steps that divide the input
 if DEVICE == "cuda":
-    ROWS, BATCHES = {"table": (4096,), "small CNN": (1024,), "ResNet-18": (64,)}, {kind: (1024,) for kind in ROWS}
+    ROWS, BATCHES = {"table": (4096,), "small CNN": (1024,), "ResNet-18": (64,)}, dict.fromkeys(ROWS, (1024,))
 
 
 def ours(model, data, **options):
@@ -45,7 +58,9 @@ def check(results, theirs, one_channel=True):
         elif name in ("pointing_game", "relevance_rank_accuracy", "relevance_mass_accuracy"):
             np.testing.assert_allclose(found.mean(), np.mean(expected), atol=0.01)
         elif name in SENSITIVITIES or (name == "faithfulness_correlation" and one_channel):
-            np.testing.assert_allclose(found.mean(), np.nanmean(expected), rtol=0.1, atol=1 / np.sqrt(len(found)) if "faith" in name else 0)
+            np.testing.assert_allclose(
+                found.mean(), np.nanmean(expected), rtol=0.1, atol=1 / np.sqrt(len(found)) if "faith" in name else 0
+            )
 
 
 def bare(model, inputs, forwards, gradients, batch):
@@ -71,7 +86,9 @@ def suite():
             model, inputs = models.make(kind, rows)
             peers = [partial(Peer(model, inputs, batch, DEVICE).quantus, EXPLAINERS, SUITE) for batch in BATCHES[kind]]
             slow, theirs = fastest(*peers)
-            (eager, results), (logged, exported) = (fastest(partial(ours, m, inputs)) for m in (model, models.pt2(model, inputs)))
+            (eager, results), (logged, exported) = (
+                fastest(partial(ours, m, inputs)) for m in (model, models.pt2(model, inputs))
+            )
             for found in (results, exported):
                 check(found, theirs, kind != "ResNet-18")
             row(kind, rows, slow, eager, times(slow / eager), logged, bare(model, inputs, 21, 12, BATCHES[kind][-1]))
@@ -88,16 +105,23 @@ def single():
             if name == "road" and kind != "small CNN":  # a table has no grid, and Quantus fails on RGB
                 cells.append("")
                 continue
-            model, inputs = models.make(kind, rows * (4 if kind == "ResNet-18" and not given and "sens" not in name else 1))
+            model, inputs = models.make(
+                kind, rows * (4 if kind == "ResNet-18" and not given and "sens" not in name else 1)
+            )
             metric = {name: {"steps": STEPS[kind]} if name == "pixel_flipping" else given}
             masks = (inputs if kind == "table" else inputs[:, 0]) > 1 if "point" in name or "accuracy" in name else None
             if masks is not None:
                 masks[..., 0] = True
-            peers = [partial(Peer(model, inputs, batch, DEVICE, masks).quantus, EXPLAINERS[1:], metric) for batch in BATCHES[kind]]
+            peers = [
+                partial(Peer(model, inputs, batch, DEVICE, masks).quantus, EXPLAINERS[1:], metric)
+                for batch in BATCHES[kind]
+            ]
             slow, theirs = fastest(*peers, seconds=1)
             data = partial(mlflow_xai.dataset, inputs, masks=masks)
             options = {"explainers": EXPLAINERS[1:], "metrics": metric, "pooling": "sum,abs", "heatmaps": 0}
-            quick, results = fastest(lambda model=model, data=data, options=options: ours(model, data(), **options), seconds=1)
+            quick, results = fastest(
+                lambda model=model, data=data, options=options: ours(model, data(), **options), seconds=1
+            )
             check(results, theirs, kind != "ResNet-18")
             cells.append(times(slow / quick))
         row(name, *cells)
@@ -107,7 +131,9 @@ def sensitivity():
     header("Both sensitivities for two explainers", "Model", "Rows", "captum.metrics", "Ours", "Ratio")
     for kind, sizes in ROWS.items():
         model, inputs = models.make(kind, sizes[-1] // (2 if kind == "ResNet-18" else 1))
-        peers = [partial(Peer(model, inputs, batch, DEVICE).captum_sensitivities, EXPLAINERS) for batch in BATCHES[kind]]
+        peers = [
+            partial(Peer(model, inputs, batch, DEVICE).captum_sensitivities, EXPLAINERS) for batch in BATCHES[kind]
+        ]
         (slow, theirs), (quick, results) = fastest(*peers), fastest(partial(ours, model, inputs, metrics=SENSITIVITIES))
         if kind != "ResNet-18":  # Captum does not sum the channels
             check(results, theirs)
@@ -121,12 +147,17 @@ def road():
 
     header("ROAD's imputation of one 224x224 RGB image at nine levels", "Map", "Quantus", "Ours", "Ratio")
     torch.manual_seed(0)
-    image, blob = (torch.nn.functional.interpolate(torch.randn(1, *shape), 224, mode="bilinear") for shape in ((3, 56, 56), (1, 7, 7)))
+    image, blob = (
+        torch.nn.functional.interpolate(torch.randn(1, *shape), 224, mode="bilinear")
+        for shape in ((3, 56, 56), (1, 7, 7))
+    )
     for name, relevance in {"scattered, as saliency": torch.rand(224, 224), "smooth, as Grad-CAM": blob[0, 0]}.items():
         relevance[:, [0, -1]] = -9  # Quantus takes the end of one row for a neighbour of the start of the next
         gone = torch.stack([relevance > relevance.quantile(1 - tenth / 10) for tenth in range(1, 10)])
         removed = [np.flatnonzero(level) for level in gone]
-        slow, theirs = fastest(lambda removed=removed: [quantus.noisy_linear_imputation(image[0].numpy(), r, 0) for r in removed])
+        slow, theirs = fastest(
+            lambda removed=removed: [quantus.noisy_linear_imputation(image[0].numpy(), r, 0) for r in removed]
+        )
         quick, found = fastest(partial(impute, image.to(DEVICE), gone[:, None, None].to(DEVICE)))
         np.testing.assert_allclose(found[:, 0].cpu(), theirs, atol=2e-3)
         row(name, slow, quick, times(slow / quick))
@@ -145,7 +176,9 @@ def outside():
     model, inputs = models.make("ResNet-18", 8 if DEVICE == "cpu" else 256)
     data = mlflow_xai.dataset(inputs, masks=inputs[:, 0] > 1)
     metrics = [name for name, metric in METRICS.items() if metric.default and name != "road"]
-    _outside(f"ResNet-18, {len(inputs)} rows, two gradient explainers", model, data, explainers=EXPLAINERS, metrics=metrics)
+    _outside(
+        f"ResNet-18, {len(inputs)} rows, two gradient explainers", model, data, explainers=EXPLAINERS, metrics=metrics
+    )
 
 
 def kinds():
@@ -154,7 +187,9 @@ def kinds():
 
     header("Each kind of data with the default options", "Work", "All", "In the model", "Outside")
     _outside("table, 256 rows", *models.make("table", 256))
-    _outside("series, 64 rows", models.series().eval(), np.random.default_rng(0).standard_normal((64, 1, 150), np.float32))
+    _outside(
+        "series, 64 rows", models.series().eval(), np.random.default_rng(0).standard_normal((64, 1, 150), np.float32)
+    )
     model, inputs = models.make("small CNN", 64)
     _outside("image arrays, 64 rows", model, inputs)
     with tempfile.TemporaryDirectory() as folder:
@@ -171,7 +206,14 @@ def kinds():
 def interfaces():
     import mlflow
 
-    header("The suite through each interface, on pt2", "Model", "Rows", "mlflow_xai.evaluate", "mlflow.evaluate", "Command line")
+    header(
+        "The suite through each interface, on pt2",
+        "Model",
+        "Rows",
+        "mlflow_xai.evaluate",
+        "mlflow.evaluate",
+        "Command line",
+    )
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
         Path("config.yaml").write_text(json.dumps(OPTIONS))
@@ -180,9 +222,13 @@ def interfaces():
             labels = np.zeros(len(inputs), dtype=int)
             np.savez("data.npz", inputs=inputs, targets=labels)
             with mlflow.start_run():
-                uri = mlflow.pytorch.log_model(model, name="model", input_example=inputs[:2], pip_requirements=[]).model_uri
+                uri = mlflow.pytorch.log_model(
+                    model, name="model", input_example=inputs[:2], pip_requirements=[]
+                ).model_uri
             data = mlflow_xai.dataset(inputs, labels)
-            tracked = partial(mlflow.models.evaluate, uri, data, model_type="classifier", evaluators="xai", evaluator_config=OPTIONS)
+            tracked = partial(
+                mlflow.models.evaluate, uri, data, model_type="classifier", evaluators="xai", evaluator_config=OPTIONS
+            )
             command = [sys.executable, "-m", "mlflow_xai", "evaluate", uri, "data.npz", "--config", "config.yaml"]
             works = partial(ours, uri, data), tracked, partial(subprocess.run, command, check=True, capture_output=True)
             row(kind, len(inputs), *(fastest(work)[0] for work in works))
@@ -190,10 +236,15 @@ def interfaces():
     row("`--help`", "", "", "", fastest(helping)[0])
 
 
-SECTIONS = {work.__name__: work for work in (suite, single, sensitivity, road, outside, kinds, interfaces, audits.fairness, audits.ground_truth)}
+SECTIONS = {
+    work.__name__: work
+    for work in (suite, single, sensitivity, road, outside, kinds, interfaces, audits.fairness, audits.ground_truth)
+}
 
 if __name__ == "__main__":
-    print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if DEVICE == 'cuda' else f'{torch.get_num_threads()} CPU threads'}")
+    print(
+        f"torch {torch.__version__} on {torch.cuda.get_device_name() if DEVICE == 'cuda' else f'{torch.get_num_threads()} CPU threads'}"
+    )
     torch.backends.cudnn.allow_tf32 = False  # both sides at full precision
     warm_up()
     for section in sys.argv[1:] or SECTIONS:

@@ -42,7 +42,10 @@ def inside_the_model():
 
         return run
 
-    with mock.patch.object(Network, "_logits", timed(Network._logits)), mock.patch("torch.autograd.grad", timed(torch.autograd.grad)):
+    with (
+        mock.patch.object(Network, "_logits", timed(Network._logits)),
+        mock.patch("torch.autograd.grad", timed(torch.autograd.grad)),
+    ):
         yield spent
 
 

@@ -43,7 +43,9 @@ def worlds(rows):
     torch.manual_seed(0)
     columns, square = torch.arange(24) < 8, torch.zeros(16, 16, dtype=torch.bool)
     square[3:10, 6:13] = True
-    images = nn.functional.interpolate(torch.randn(rows, 1, 6, 6), 16, mode="bicubic") + 0.3 * torch.randn(rows, 1, 16, 16)
+    images = nn.functional.interpolate(torch.randn(rows, 1, 6, 6), 16, mode="bicubic") + 0.3 * torch.randn(
+        rows, 1, 16, 16
+    )
     yield "linear table", Additive(columns, nn.Identity()), torch.randn(rows, 24)
     yield "curved table", Additive(columns, nn.Tanh()), 1.5 * torch.randn(rows, 24)
     yield "image", Additive(square, nn.Tanh()), images
@@ -55,11 +57,15 @@ def orderings(rows):
     explainers = {str(level): partial(mixed, level) for level in LEVELS}
     for world, model, inputs in worlds(rows):
         data = mlflow_xai.dataset(inputs, masks=model.mask.expand(rows, *model.mask.shape))
-        scores = mlflow_xai.evaluate(model, data, explainers=explainers, metrics=names, controls=False, progress=False).scores
+        scores = mlflow_xai.evaluate(
+            model, data, explainers=explainers, metrics=names, controls=False, progress=False
+        ).scores
         found[world] = {}
         for name in (name for name in names if ("0", name) in scores):
             pairs = itertools.combinations([scores[label, name].values for label in explainers], 2)
-            leads = np.array([cleaner - noisier for cleaner, noisier in pairs]) * (1 if METRICS[name].better == "higher" else -1)
+            leads = np.array([cleaner - noisier for cleaner, noisier in pairs]) * (
+                1 if METRICS[name].better == "higher" else -1
+            )
             found[world][name] = np.nanmean(np.sign(leads * (np.abs(leads) > 1e-6))) / 2 + 0.5
     return found
 
@@ -67,5 +73,7 @@ def orderings(rows):
 if __name__ == "__main__":
     found = orderings(100)
     header("Pairs in the right order", "Metric", *found)
-    for name in sorted(found["image"], key=lambda name: -np.mean([world[name] for world in found.values() if name in world])):
+    for name in sorted(
+        found["image"], key=lambda name: -np.mean([world[name] for world in found.values() if name in world])
+    ):
         row(f"`{name}`", *(f"{world[name]:.0%}" if name in world else "" for world in found.values()))

@@ -27,7 +27,11 @@ def read(path):
     blocks = {name: pd.get_dummies(people[name], prefix=name) for name in BLOCKS}
     codes = people["occupation"].astype("category").cat.codes.rename("occupation")
     inputs = pd.concat([codes, numbers, *blocks.values()], axis=1).astype("float32")
-    return people, inputs, {"features": {name: list(block) for name, block in blocks.items()}, "categorical": ["occupation"]}
+    return (
+        people,
+        inputs,
+        {"features": {name: list(block) for name, block in blocks.items()}, "categorical": ["occupation"]},
+    )
 
 
 class Income(nn.Module):

@@ -33,4 +33,6 @@ def log(model, inputs):
 
 
 def evaluate(model, data, **options):
-    return mlflow.models.evaluate(model, data, model_type="classifier", evaluators=["xai"], evaluator_config={"xai": options})
+    return mlflow.models.evaluate(
+        model, data, model_type="classifier", evaluators=["xai"], evaluator_config={"xai": options}
+    )

@@ -21,9 +21,16 @@ train, test = (np.loadtxt(Path(sys.argv[1], f"GunPoint_{part}.txt"), np.float32)
 torch.manual_seed(0)
 model = nn.Sequential(
     *(nn.Conv1d(1, 16, 9, padding=4), nn.BatchNorm1d(16), nn.ReLU(), nn.MaxPool1d(2)),
-    *(nn.Conv1d(16, 16, 9, padding=4), nn.BatchNorm1d(16), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 2)),
+    *(
+        nn.Conv1d(16, 16, 9, padding=4),
+        nn.BatchNorm1d(16),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool1d(1),
+        nn.Flatten(),
+        nn.Linear(16, 2),
+    ),
 )
-fitting.fit(model, train[:, None, 1:], train[:, 0] - 1, 150, rate=0.01)
+fitting.fit(model, train[:, None, 1:], train[:, 0] - 1, 300)
 with mlflow.start_run(run_name="gunpoint"):
     fitting.evaluate(
         fitting.log(model, train[:, None, 1:]),

@@ -24,7 +24,9 @@ given = parser.parse_args()
 
 photos = sorted(given.folder.glob("images/*.jpg"))
 trimaps = {path.stem: path for path in given.folder.glob("**/trimaps/*.png")}
-data = mlflow_xai.dataset(photos, masks=[trimaps.get(photo.stem) for photo in photos], ids=[photo.stem for photo in photos])
+data = mlflow_xai.dataset(
+    photos, masks=[trimaps.get(photo.stem) for photo in photos], ids=[photo.stem for photo in photos]
+)
 with mlflow.start_run(run_name="pets"):
     pipeline = transformers.pipeline("image-classification", given.model)
     logged = mlflow.transformers.log_model(pipeline, name="model", pip_requirements=["transformers"])

@@ -31,7 +31,9 @@ def faces(folder):
     """Gender from a face, for races 0 and 4."""
     names = {path: re.match(r"(\d+)_([01])_([0-4])_\d+\.jpg", path.name, re.I) for path in sorted(folder.iterdir())}
     if strange := [path.name for path, found in names.items() if not found]:
-        print(f"Left out {len(strange)} files that are not named <age>_<gender>_<race>_<time>.jpg: {', '.join(strange[:20])}")
+        print(
+            f"Left out {len(strange)} files that are not named <age>_<gender>_<race>_<time>.jpg: {', '.join(strange[:20])}"
+        )
     kept = {path: list(map(int, found.groups())) for path, found in names.items() if found and found[3] in "04"}
     if not kept:
         sys.exit(f"{folder} holds no image of race 0 or 4.")
@@ -66,8 +68,14 @@ def by_age(runs, attribute):
         gaps = mlflow_xai.load(run_id).fairness.query("of == @attribute and metric == 'equal_opportunity_difference'")
         places, errors = np.arange(len(gaps)), [gaps["value"] - gaps["ci_low"], gaps["ci_high"] - gaps["value"]]
         axes.bar(places + shift, gaps["value"], 0.4, yerr=errors, color=colour, label=name)
-    labels = [f"{group}\n(too few rows)" if pd.isna(value) else group for group, value in zip(gaps["slice"], gaps["value"])]
-    axes.set(title=f"Equal opportunity difference by {attribute}, with 95% intervals", xlabel="age", xlim=(-0.6, len(gaps) - 0.4))
+    labels = [
+        f"{group}\n(too few rows)" if pd.isna(value) else group for group, value in zip(gaps["slice"], gaps["value"])
+    ]
+    axes.set(
+        title=f"Equal opportunity difference by {attribute}, with 95% intervals",
+        xlabel="age",
+        xlim=(-0.6, len(gaps) - 0.4),
+    )
     axes.set_xticks(places, labels)
     axes.axhline(0, color="black", linewidth=0.8)
     axes.legend()

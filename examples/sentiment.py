@@ -23,7 +23,9 @@ given = parser.parse_args()
 
 reviews = pd.read_csv(given.file, sep="\t", quoting=csv.QUOTE_NONE)
 with mlflow.start_run(run_name="sentiment"):
-    pipeline = transformers.pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    pipeline = transformers.pipeline(
+        "text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    )
     logged = mlflow.transformers.log_model(pipeline, name="model", pip_requirements=["transformers"])
     fitting.evaluate(
         logged.model_uri,

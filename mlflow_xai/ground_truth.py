@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from mlflow_xai.core.errors import InputError, first_line, listing
 
 FORMULAS = {"rank": overlap.rank_accuracy, "mass": overlap.mass_accuracy}
 _FIXED_ORDER = ("max-norm", "l2-norm,sq", "l2-norm", "l1-norm", "sum,abs", "sum,pos")
+_PAIRS_IN_A_TASK = 50
 _CELL, _FOOTER = 17, 38
 
 
@@ -51,25 +54,45 @@ def chosen_indices(heatmaps: Path, file: Path | None) -> list[str]:
 
 def score(heatmaps: Path, masks: Path, indices: Sequence[str], metric: str) -> Scored:
     """Checks every file's header, then scores one pair at a time on each core."""
-    pairs = [(heatmaps / f"{index}.npy", masks / f"{index}.npy") for index in indices]
-    if missing := [str(path) for pair in pairs for path in pair if not path.is_file()]:
+    pairs = _Pairs(heatmaps, masks, metric)
+    if missing := [str(path) for index in indices for path in pairs.files(index) if not path.is_file()]:
         raise InputError(f"Missing: {listing(missing)}. Each index needs a heatmap and a mask.")
-    for heatmap, mask in pairs:
+    with ProcessPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        each: Any = partial(pool.map, chunksize=_PAIRS_IN_A_TASK) if len(indices) > 4 * _PAIRS_IN_A_TASK else map
+        for _ in each(pairs.check, indices):
+            pass
+        scores = np.fromiter(each(pairs.score, indices), np.dtype((float, len(overlap.POOLINGS))))
+    return Scored(metric, list(indices), scores)
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    heatmaps: Path
+    masks: Path
+    metric: str
+
+    def files(self, index: str) -> tuple[Path, Path]:
+        return self.heatmaps / f"{index}.npy", self.masks / f"{index}.npy"
+
+    def check(self, index: str) -> None:
+        heatmap, mask = self.files(index)
         shapes = _shape(heatmap), _shape(mask)
         if len(shapes[0]) != 3 or 0 in shapes[0] or shapes[0][1:] != shapes[1]:
             raise InputError(
                 f"{heatmap} has shape {shapes[0]} and {mask} has {shapes[1]}. They must be (C, H, W) and (H, W)."
             )
-    scores = np.empty((len(pairs), len(overlap.POOLINGS)))
-    threads = min(8, os.cpu_count() or 1)
 
-    def work(first: int) -> None:
-        for place in range(first, len(pairs), threads):
-            scores[place] = _score_pair(*pairs[place], metric)
-
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, range(threads)))
-    return Scored(metric, list(indices), scores)
+    def score(self, index: str) -> list[float]:
+        files = self.files(index)
+        heatmap, mask = np.load(files[0]).astype(np.float64, copy=False), np.load(files[1])
+        if mask.dtype != bool and not ((mask == 0) | (mask == mask.max())).all():
+            raise InputError(
+                f"{files[1]} holds more than two values. A mask is true on the object, and false elsewhere."
+            )
+        if not np.isfinite(heatmap.sum()):
+            raise InputError(f"{files[0]} holds NaN or infinite values. Mend it, or leave its index out.")
+        maps, objects = heatmap.reshape(1, len(heatmap), -1), mask.reshape(1, -1).astype(bool, copy=False)
+        return [FORMULAS[self.metric](pool(maps), objects)[0] for pool in overlap.POOLINGS.values()]
 
 
 def _shape(path: Path) -> tuple[int, ...]:
@@ -80,16 +103,6 @@ def _shape(path: Path) -> tuple[int, ...]:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{path} holds {array.dtype}, and must hold real numbers.")
     return array.shape
-
-
-def _score_pair(heatmap_file: Path, mask_file: Path, metric: str) -> list[float]:
-    heatmap, mask = np.load(heatmap_file).astype(np.float64, copy=False), np.load(mask_file)
-    if mask.dtype != bool and not ((mask == 0) | (mask == mask.max())).all():
-        raise InputError(f"{mask_file} holds more than two values. A mask is true on the object and false elsewhere.")
-    if not np.isfinite(heatmap.sum()):
-        raise InputError(f"{heatmap_file} holds NaN or infinite values.")
-    maps, objects = heatmap.reshape(1, len(heatmap), -1), mask.reshape(1, -1).astype(bool, copy=False)
-    return [FORMULAS[metric](pool(maps), objects)[0] for pool in overlap.POOLINGS.values()]
 
 
 def write(scored: Scored, folder: Path, name: str) -> list[Path]:

@@ -21,7 +21,9 @@ X = zoo.normal(80, 6)
 @pytest.fixture
 def table(store):
     pd.DataFrame(X).add_prefix("x").assign(y=np.arange(80) % 2, sex=X[:, 0] > 0).to_csv("data.csv", index=False)
-    Path("config.yaml").write_text("targets: y\nsensitive: [sex]\nfavorable_label: 1\nmetrics: [sparseness]\nheatmaps: 0\n")
+    Path("config.yaml").write_text(
+        "targets: y\nsensitive: [sex]\nfavorable_label: 1\nmetrics: [sparseness]\nheatmaps: 0\n"
+    )
     return zoo.log_model(zoo.linear(np.eye(6)[0]), X)
 
 
@@ -34,7 +36,9 @@ def table(store):
     ],
 )
 def test_the_gate_decides_the_exit_status_after_all_is_logged(requirement, status, message, table, store):
-    done = CliRunner().invoke(main, ["evaluate", table.model_uri, "data.csv", "-c", "config.yaml", "-o", "seed=3", "--require", requirement])
+    done = CliRunner().invoke(
+        main, ["evaluate", table.model_uri, "data.csv", "-c", "config.yaml", "-o", "seed=3", "--require", requirement]
+    )
     assert (done.exit_code, message in done.output) == (status, True)
     stored = mlflow_xai.load(mlflow.last_active_run().info.run_id)
     assert stored.record["options"]["seed"] == 3
@@ -59,7 +63,16 @@ def test_a_table_of_image_paths_is_read_from_its_own_folder(store):
         Image.fromarray(zoo.boxes(2)[row]).save(f"set/{row}.png")
     Path("set/index.csv").write_text("image,mask,label\n0.png,0.png,2\n1.png,,0\n")
     uri = zoo.log_model(zoo.cnn(), zoo.normal(2, 3, 12, 12)).model_uri
-    options = ["-o", "targets=label", "-o", "masks=mask", "-o", "explainers=input_x_gradient", "-o", "metrics=localisation"]
+    options = [
+        "-o",
+        "targets=label",
+        "-o",
+        "masks=mask",
+        "-o",
+        "explainers=input_x_gradient",
+        "-o",
+        "metrics=localisation",
+    ]
     assert CliRunner().invoke(main, ["evaluate", uri, "set/index.csv", *options]).exit_code == 0
     assert mlflow.last_active_run().data.metrics["xai/relevance_mass_accuracy/input_x_gradient"] == 1
 
@@ -69,8 +82,12 @@ def test_a_pt2_model_of_several_inputs_runs_on_an_archive(store):
     np.savez("data.npz", image=inputs[0], table=inputs[1])
     specs = [mlflow.types.TensorSpec(np.dtype("float32"), (-1, *x.shape[1:]), str(n)) for n, x in enumerate(inputs)]
     signature = mlflow.models.ModelSignature(mlflow.types.Schema(specs))
-    mlflow.pytorch.save_model(TwoInputs().eval(), "model", input_example=inputs, signature=signature, pip_requirements=[])
-    done = CliRunner().invoke(main, ["evaluate", "model", "data.npz", "-o", "inputs=[image, table]", "-o", "metrics=completeness"])
+    mlflow.pytorch.save_model(
+        TwoInputs().eval(), "model", input_example=inputs, signature=signature, pip_requirements=[]
+    )
+    done = CliRunner().invoke(
+        main, ["evaluate", "model", "data.npz", "-o", "inputs=[image, table]", "-o", "metrics=completeness"]
+    )
     assert done.exit_code == 0, done.output
     assert mlflow.last_active_run().data.metrics["xai/completeness/integrated_gradients"] < 0.05
 

@@ -39,7 +39,7 @@ def test_scores_are_paired_by_sample_and_fairness_is_judged_by_its_distance_from
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data": mlflow_xai.dataset(X + 1, X[:, 0] > 0)}, "data differ in `inputs`"),
+        ({"data": mlflow_xai.dataset(X + 1, X[:, 0] > 0, sensitive=DATA.samples.sensitive)}, "data differ in `inputs`"),
         ({"baseline": 0}, "`baseline` is 'mean' against 0"),
         ({"metrics": {"pixel_flipping": {"steps": 2}}}, "`metrics.pixel_flipping`"),
         ({"explainers": {"integrated_gradients": {"n_steps": 2}}}, "`explainers.integrated_gradients`"),
@@ -53,7 +53,9 @@ def test_runs_that_differ_in_what_changes_a_score_are_refused(changes, message, 
 def test_the_command_compares_an_experiment_and_fails_on_a_change_for_the_worse(store, tmp_path):
     runs = [logged(FAIR), logged(BIASED)]
     experiment = store.get_experiment(store.get_run(runs[0]).info.experiment_id).name
-    worse = CliRunner().invoke(main, ["compare", "--experiment", experiment, "--fail-on-worse", "--output", "page.html"])
+    worse = CliRunner().invoke(
+        main, ["compare", "--experiment", experiment, "--fail-on-worse", "--output", "page.html"]
+    )
     assert worse.exit_code == 1
     assert "fairness/sex/disparate_impact is worse" in worse.output
     assert "clearly worse" in (tmp_path / "page.html").read_text()

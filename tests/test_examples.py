@@ -39,7 +39,7 @@ def test_adult(example, shared):
 def test_gunpoint(example, shared):
     found = example("gunpoint.py", shared / "gunpoint")["gunpoint"].data.metrics
     assert found["model/accuracy"] > 0.8
-    assert found["xai/pixel_flipping_gain/deeplift"] > 0
+    assert found["xai/completeness/deeplift"] < 0.01
 
 
 def test_pets(example, shared):
@@ -55,13 +55,19 @@ def test_sentiment(example, shared):
 
 def test_during_training(example, shared, store, capsys):
     run = example("during_training.py", shared / "adult" / "adult.data")["during-training"]
-    assert [entry.step for entry in store.get_metric_history(run.info.run_id, "fairness/sex/disparate_impact")] == [2, 4, 6]
+    assert [entry.step for entry in store.get_metric_history(run.info.run_id, "fairness/sex/disparate_impact")] == [
+        2,
+        4,
+        6,
+    ]
     assert "held back" in capsys.readouterr().out
 
 
 def test_reweighing_narrows_the_gap_on_adult(example, shared):
     runs = example("reweighing.py", shared / "adult" / "adult.data", "--epochs", 3)
-    before, after = (runs[name].data.metrics["fairness/sex/statistical_parity_difference"] for name in ("plain", "reweighed"))
+    before, after = (
+        runs[name].data.metrics["fairness/sex/statistical_parity_difference"] for name in ("plain", "reweighed")
+    )
     assert before < after - 0.04 < 0
 
 
@@ -78,7 +84,10 @@ def test_reweighing_on_a_generated_folder_of_faces(example, store, capsys):
     printed = capsys.readouterr().out
     assert "61_1_20170109.jpg" in printed
     assert "0.0000 after reweighing" in printed
-    assert {file.path for file in store.list_artifacts(runs["reweighing"].info.run_id)} == {"comparison.html", "equal_opportunity_by_age.png"}
+    assert {file.path for file in store.list_artifacts(runs["reweighing"].info.run_id)} == {
+        "comparison.html",
+        "equal_opportunity_by_age.png",
+    }
 
 
 def test_the_metrics_that_the_docs_advise_order_noisy_maps_rightly():

@@ -42,7 +42,10 @@ def written(suffix):
 @pytest.mark.parametrize("metric", FORMULAS)
 def test_the_four_files_hold_the_plain_formulas_scores_in_their_layout(metric):
     assert run("--metric", metric).exit_code == 0
-    expected = {name: [FORMULAS[metric](pool(a.astype(float)), m) for a, m in zip(MAPS, MASKS)] for name, pool in POOLINGS.items()}
+    expected = {
+        name: [FORMULAS[metric](pool(a.astype(float)), m) for a, m in zip(MAPS, MASKS)]
+        for name, pool in POOLINGS.items()
+    }
     points, statistics = json.loads(written("datapoint")), json.loads(written("statistic"))
     assert list(points) == [str(index) for index in range(12)]
     for name, scores in expected.items():
@@ -50,11 +53,25 @@ def test_the_four_files_hold_the_plain_formulas_scores_in_their_layout(metric):
         seven = [np.mean(scores), np.std(scores), *np.percentile(scores, [0, 100, 50, 80, 20])]
         np.testing.assert_allclose(list(statistics[name].values()), seven, rtol=1e-12)
     ordered, fixed = written("ORDERED.txt").splitlines(), written("FIXED.txt").splitlines()
-    assert ordered[0] == "".join(f"{word:17}" for word in ["pooling_type", "mean", "std", "min", "max", "median", "perc-80", "perc-20"])
-    assert [statistics[line.split()[0]]["mean"] for line in ordered[1:7]] == sorted((s["mean"] for s in statistics.values()), reverse=True)
-    assert [line.split()[0] for line in fixed[1:7]] == ["max-norm", "l2-norm,sq", "l2-norm", "l1-norm", "sum,abs", "sum,pos"]
+    assert ordered[0] == "".join(
+        f"{word:17}" for word in ["pooling_type", "mean", "std", "min", "max", "median", "perc-80", "perc-20"]
+    )
+    assert [statistics[line.split()[0]]["mean"] for line in ordered[1:7]] == sorted(
+        (s["mean"] for s in statistics.values()), reverse=True
+    )
+    assert [line.split()[0] for line in fixed[1:7]] == [
+        "max-norm",
+        "l2-norm,sq",
+        "l2-norm",
+        "l1-norm",
+        "sum,abs",
+        "sum,pos",
+    ]
     first = statistics["max-norm"]
-    assert fixed[1] == f"max-norm         {first['mean']:.2f}             ({first['std']:.2f})           {first['median']:.2f}             "
+    assert (
+        fixed[1]
+        == f"max-norm         {first['mean']:.2f}             ({first['std']:.2f})           {first['median']:.2f}             "
+    )
     footer = ["", "", f"Relevance accuracy metric:            {metric}", "", "Statistics computed over data points: 12"]
     assert ordered[7:] == fixed[7:] == footer
 

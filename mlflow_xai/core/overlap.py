@@ -74,10 +74,17 @@ def _top_share(relevance: Array, masks: Array, size: Array, last: Array) -> Arra
 
 def _kth_largest(values: Array, k: Array) -> Array:
     if isinstance(values, np.ndarray):
-        return np.array([np.partition(row, -place)[-place] for row, place in zip(values, k)])
+        return np.array([_select(row, place) for row, place in zip(values, k)])
     from mlflow_xai.core.ranking import sort
 
     return sort(values).gather(1, values.shape[1] - k[:, None])[:, 0]
+
+
+def _select(values: np.ndarray, k: int) -> float:
+    """Partitions only what is above a bound from every 31st value, which is most often enough and far less."""
+    sample = np.sort(values[::31])
+    above = values[values > sample[-min(len(sample), k // 24 + 16)]]
+    return np.partition(above if len(above) >= k else values, -k)[-k]
 
 
 def _where_defined(scores: Array, relevance: Array, masks: Array) -> Array:

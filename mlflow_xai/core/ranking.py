@@ -1,4 +1,4 @@
-"""Sorting and correlation along the last axis. On the CPU, NumPy's vectorised sort is several times torch's."""
+"""Sorting and correlation along the last axis. On the CPU, NumPy's sort is faster than torch's."""
 
 import numpy as np
 import torch

@@ -17,18 +17,33 @@ from mlflow_xai.model.head import named_outputs
 HALVES = (torch.float16, torch.bfloat16)
 
 
+class _Code:
+    """The `forward` that FX has written for a graph. It travels to a worker as text."""
+
+    def __init__(self, text: str, names: dict[str, Any]) -> None:
+        self.text, self.names = text, names
+        exec(text, scope := dict(names))
+        self.forward = scope["forward"]
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return _Code, (self.text, self.names)
+
+    def __deepcopy__(self, memo: Any) -> "_Code":
+        return self
+
+
 class Program(nn.Module):
     """A graph's code and tensors without the graph, which would be traced again whenever it is copied or pickled."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__()
         self._modules, self._parameters, self._buffers = graph._modules, graph._parameters, graph._buffers
-        self._generated_forward = type(graph).forward
-        self._generated_code = graph.code
+        written = graph.graph.python_code("self")
+        self._code, self._code_text = _Code(written.src, written.globals), written.src
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
-        return self._generated_forward(self, *inputs)
+        return self._code.forward(self, *inputs)
 
 
 def is_exported(module: nn.Module) -> bool:

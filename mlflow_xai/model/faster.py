@@ -78,7 +78,9 @@ def _joined(module: nn.Module, pairs: Pairs) -> nn.Module:
         first, second = layers[first_name], layers[second_name]
         if type(first) in _CONVOLUTIONS and getattr(second, "running_mean", None) is not None:
             norm = second.running_mean, second.running_var, second.eps, second.weight, second.bias
-            first.weight, first.bias = (frozen(p.detach()) for p in fuse_conv_bn_weights(first.weight, first.bias, *norm))
+            first.weight, first.bias = (
+                frozen(p.detach()) for p in fuse_conv_bn_weights(first.weight, first.bias, *norm)
+            )
             module.set_submodule(second_name, nn.Identity())
         elif type(first) is nn.ReLU and type(second) in _POOLS and not second.return_indices:
             module.set_submodule(first_name, nn.Identity())

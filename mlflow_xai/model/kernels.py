@@ -46,17 +46,30 @@ class FirstConvolution(nn.Module):
         taps = torch.arange(block)[:, None] + padding - stride * offsets
         taps = taps.masked_fill((taps < 0) | (taps >= size), size)
         blocks = functional.pad(weight, (0, 1, 0, 1))[:, :, taps[:, None, :, None], taps[None, :, None, :]]
-        self.backward_weight = blocks.permute(1, 2, 3, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)
+        self.backward_weight = (
+            blocks.permute(1, 2, 3, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)
+        )
 
     @staticmethod
     def fits(layer: Any) -> bool:
         if type(layer) is not nn.Conv2d or layer.in_channels > 4 or layer.padding_mode != "zeros":
             return False
-        square = all(isinstance(pair, tuple) and len(set(pair)) == 1 for pair in (layer.kernel_size, layer.stride, layer.padding))
-        return square and layer.stride[0] <= 2 and layer.padding[0] < layer.kernel_size[0] and layer.groups == max(layer.dilation) == 1
+        square = all(
+            isinstance(pair, tuple) and len(set(pair)) == 1 for pair in (layer.kernel_size, layer.stride, layer.padding)
+        )
+        return (
+            square
+            and layer.stride[0] <= 2
+            and layer.padding[0] < layer.kernel_size[0]
+            and layer.groups == max(layer.dilation) == 1
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _ThroughBlocks.apply(inputs, self) if inputs.requires_grad and inputs.ndim == 4 else self.convolution(inputs)
+        return (
+            _ThroughBlocks.apply(inputs, self)
+            if inputs.requires_grad and inputs.ndim == 4
+            else self.convolution(inputs)
+        )
 
     def input_gradient(self, gradient: Tensor, grid: tuple[int, ...]) -> Tensor:
         step, reach = self.block // self.convolution.stride[0], self.backward_weight.shape[2]

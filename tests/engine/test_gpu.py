@@ -24,10 +24,18 @@ IMAGES, ALL = zoo.normal(8, 3, 12, 12), [name for name, metric in METRICS.items(
 ON_DEVICE = [name for name in BUILT_IN if name not in ("lime", "kernel_shap")]
 CASES = {
     "eager": lambda: (zoo.seeded(AsWritten), zoo.image_data(), {"explainers": ON_DEVICE[:6], "pooling": "all"}),
-    "pt2": lambda: (zoo.pt2(zoo.seeded(AsWritten), IMAGES), zoo.image_data(), {"explainers": ON_DEVICE[6:], "baseline": "blur"}),
+    "pt2": lambda: (
+        zoo.pt2(zoo.seeded(AsWritten), IMAGES),
+        zoo.image_data(),
+        {"explainers": ON_DEVICE[6:], "baseline": "blur"},
+    ),
     "recurrent": lambda: (zoo.pt2(zoo.seeded(Sequence), SERIES), SERIES, {"channels_last": True}),
     "codes": lambda: (Coded(zoo.seeded(lambda: nn.Embedding(4, 4))), CODED, {"features": {"ab": ["a"]}}),
-    "blocks": lambda: (zoo.mlp(2), mlflow_xai.dataset(zoo.normal(8, 6), masks=np.eye(8, 6)), {"features": {"ab": [0, 1]}, "explainers": ["saliency", "lime", "kernel_shap"]}),
+    "blocks": lambda: (
+        zoo.mlp(2),
+        mlflow_xai.dataset(zoo.normal(8, 6), masks=np.eye(8, 6)),
+        {"features": {"ab": [0, 1]}, "explainers": ["saliency", "lime", "kernel_shap"]},
+    ),
     "two inputs": lambda: (TwoInputs(), mlflow_xai.dataset((IMAGES, zoo.normal(8, 6)), masks=zoo.boxes(8)), {}),
     "half": lambda: (zoo.mlp().half(), zoo.normal(8, 6), {}),
     "stored": lambda: (None, mlflow_xai.dataset(IMAGES, masks=zoo.boxes(8), attributions={"a": IMAGES**3}), {}),
@@ -62,7 +70,10 @@ def test_a_job_that_was_made_on_the_cpu_runs_on_a_workers_gpu():
 
 
 def test_a_gpu_that_runs_out_gets_smaller_passes():
-    images, options = zoo.normal(64, 3, 96, 96), {"explainers": "integrated_gradients", "metrics": "completeness", "device": "cuda"}
+    images, options = (
+        zoo.normal(64, 3, 96, 96),
+        {"explainers": "integrated_gradients", "metrics": "completeness", "device": "cuda"},
+    )
     expected = zoo.evaluate(zoo.cnn(), images, **options)
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved() + 2**27

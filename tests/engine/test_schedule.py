@@ -39,7 +39,9 @@ def test_a_time_budget_gives_a_fair_draw_that_is_marked_as_partial():
 
 
 def test_a_budget_that_allows_nothing_logs_no_number():
-    results = zoo.evaluate(zoo.mlp(), mlflow_xai.dataset(X, np.arange(40) % 3, sensitive={"g": X[:, 0] > 0}), time_budget=1e-9)
+    results = zoo.evaluate(
+        zoo.mlp(), mlflow_xai.dataset(X, np.arange(40) % 3, sensitive={"g": X[:, 0] > 0}), time_budget=1e-9
+    )
     assert results.metrics == {}
     assert "partial" in results._repr_html_()
 
@@ -78,7 +80,9 @@ print(sorted(zoo.evaluate(zoo.mlp(), DATA, cache_dir=sys.argv[1] or None, **opti
 
 def started(folder, cache):
     (folder / "script.py").write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{SCRIPT}")
-    return subprocess.Popen([sys.executable, "script.py", cache], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, "script.py", cache], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
 
 
 def stopped(folder, cache, how):
@@ -138,7 +142,9 @@ def test_a_change_is_never_served_stale_results(first, second):
 
 def test_a_resumed_run_draws_the_same_heatmaps_and_survives_a_damaged_file(tmp_path):
     def run():
-        return zoo.evaluate(zoo.cnn(), zoo.image_data(12), cache_dir="cache", heatmaps=3, explainers="saliency", batch_size=4)
+        return zoo.evaluate(
+            zoo.cnn(), zoo.image_data(12), cache_dir="cache", heatmaps=3, explainers="saliency", batch_size=4
+        )
 
     first = run()
     next(tmp_path.glob("cache/*/main-*.npz")).write_bytes(b"PK")

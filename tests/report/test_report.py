@@ -35,7 +35,9 @@ class Tags(html.parser.HTMLParser):
 def test_users_names_stay_text_in_pages_plots_keys_and_file_names(store, tmp_path):
     frame, groups = pd.DataFrame(zoo.normal(90, 6), columns=NASTY), np.resize(NASTY[:3], 90)
     sensitive = {NASTY[0]: groups, NASTY[3]: groups, ".._.._up": np.resize(NASTY[3:], 90)}
-    data = mlflow_xai.dataset(frame, np.resize(NASTY[:3], 90), sensitive=sensitive, ids=[f"{NASTY[n % 6]}{n}" for n in range(90)])
+    data = mlflow_xai.dataset(
+        frame, np.resize(NASTY[:3], 90), sensitive=sensitive, ids=[f"{NASTY[n % 6]}{n}" for n in range(90)]
+    )
     explainers = {name: {"method": "input_x_gradient"} for name in NASTY[:4]}
     options = {"classes": NASTY[:3], "favorable_label": NASTY[1], "slice_by": NASTY[3], "metrics": ["pixel_flipping"]}
     results = zoo.evaluate(zoo.mlp(), data, explainers=explainers, **options)
@@ -56,12 +58,18 @@ def claims(results):
     return [claim for claim, _ in findings(results)]
 
 
-@pytest.mark.parametrize(("inside", "claim"), [(True, "The model looks at the object."), (False, "The model does not look")])
+@pytest.mark.parametrize(
+    ("inside", "claim"), [(True, "The model looks at the object."), (False, "The model does not look")]
+)
 def test_the_report_opens_with_whom_to_trust_and_where_the_model_looks(inside, claim):
     mask, x = np.arange(24) < 6, zoo.normal(60, 24)
     weights = zoo.normal(24, seed=1) * (mask == inside)
     maps = {"noise": zoo.normal(60, 24, seed=2), "true": (x - x.mean(0)) * weights}
-    found = claims(zoo.evaluate(zoo.linear(weights), mlflow_xai.dataset(x, masks=np.tile(mask, (60, 1)), attributions=maps), target=1))
+    found = claims(
+        zoo.evaluate(
+            zoo.linear(weights), mlflow_xai.dataset(x, masks=np.tile(mask, (60, 1)), attributions=maps), target=1
+        )
+    )
     assert found[:2] == ["For this model, trust true most.", "noise is no better than random."]
     assert found[2].startswith(claim)
 
@@ -83,7 +91,9 @@ def test_a_report_of_large_noisy_images_stays_under_5_mb():
 def test_heatmaps_show_the_worst_the_best_and_samples_that_the_seed_alone_chooses():
     options = {"explainers": "saliency", "metrics": "localisation", "heatmaps": 6, "batch_size": 5}
     first, second = (zoo.evaluate(zoo.cnn(seed=seed), zoo.image_data(40), **options) for seed in (0, 1))
-    shown, others = (pd.DataFrame(found.record["heatmaps"]).groupby("role")["sample"].agg(list) for found in (first, second))
+    shown, others = (
+        pd.DataFrame(found.record["heatmaps"]).groupby("role")["sample"].agg(list) for found in (first, second)
+    )
     ranked = [row for row in zoo.scores(first, "relevance_mass_accuracy").argsort() if row not in shown["typical"]]
     assert (shown["worst"], shown["best"], shown["typical"]) == (ranked[:2], ranked[:-3:-1], others["typical"])
 
@@ -98,7 +108,9 @@ def test_each_kind_of_grid_gets_its_picture(shape, tmp_path):
 
 def test_without_heatmaps_no_input_and_no_rows_group_is_stored(tmp_path):
     x = np.full((70, 6), 123.456789, np.float32) + zoo.normal(70, 6) * (np.arange(6) > 0)
-    storage.write(zoo.evaluate(zoo.mlp(), mlflow_xai.dataset(x, sensitive={"g": ["secret", "other"] * 35}), heatmaps=0), tmp_path)
+    storage.write(
+        zoo.evaluate(zoo.mlp(), mlflow_xai.dataset(x, sensitive={"g": ["secret", "other"] * 35}), heatmaps=0), tmp_path
+    )
     assert not (tmp_path / "heatmaps").exists()
     assert json.loads((tmp_path / "samples.json").read_text())["columns"] == ["sample", "explainer", "metric", "value"]
     assert not [path for path in tmp_path.glob("*.*") if "123.45" in path.read_text()]
