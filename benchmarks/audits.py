@@ -85,13 +85,11 @@ def ground_truth():
     for count, side in ((4000, 128), (1500, 224)):
         with tempfile.TemporaryDirectory() as temporary:
             folder, generator = Path(temporary), np.random.default_rng(0)
-            for name, make in {
-                "maps": lambda: generator.standard_normal((3, side, side), np.float32),
-                "masks": lambda: generator.random((side, side)) < 0.05,
-            }.items():
+            for name in ("maps", "masks"):
                 (folder / name).mkdir()
-                for index in range(count):
-                    np.save(folder / name / f"{index}.npy", make())
+            for index in range(count):
+                np.save(folder / "maps" / f"{index}.npy", generator.standard_normal((3, side, side), np.float32))
+                np.save(folder / "masks" / f"{index}.npy", generator.random((side, side)) < 0.05)
             command = [sys.executable, "-m", "mlflow_xai", "ground-truth", "maps", "masks", ".", "--name", "x"]
             slow, theirs = fastest(partial(_loop, folder, count))
             quick, _ = fastest(partial(subprocess.run, command, cwd=folder, check=True, capture_output=True), seconds=6)

@@ -1,4 +1,4 @@
-"""Us and our peers on equal work, in one run. Each ratio is printed only after the two sides' results are found to agree.
+"""Us and our peers on equal work, in one run. A ratio is printed only if the two sides' results agree.
 
 python -m benchmarks.speed [suite single sensitivity road outside interfaces kinds fairness ground_truth]
 """
@@ -242,9 +242,8 @@ SECTIONS = {
 }
 
 if __name__ == "__main__":
-    print(
-        f"torch {torch.__version__} on {torch.cuda.get_device_name() if DEVICE == 'cuda' else f'{torch.get_num_threads()} CPU threads'}"
-    )
+    where = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(f"torch {torch.__version__} on {where}")
     torch.backends.cudnn.allow_tf32 = False  # both sides at full precision
     warm_up()
     for section in sys.argv[1:] or SECTIONS:

@@ -31,9 +31,7 @@ def faces(folder):
     """Gender from a face, for races 0 and 4."""
     names = {path: re.match(r"(\d+)_([01])_([0-4])_\d+\.jpg", path.name, re.I) for path in sorted(folder.iterdir())}
     if strange := [path.name for path, found in names.items() if not found]:
-        print(
-            f"Left out {len(strange)} files that are not named <age>_<gender>_<race>_<time>.jpg: {', '.join(strange[:20])}"
-        )
+        print(f"Left out {len(strange)} files not named <age>_<gender>_<race>_<time>.jpg: {strange[:20]}")
     kept = {path: list(map(int, found.groups())) for path, found in names.items() if found and found[3] in "04"}
     if not kept:
         sys.exit(f"{folder} holds no image of race 0 or 4.")

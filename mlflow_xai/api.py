@@ -53,7 +53,7 @@ def dataset(
 
     parts = {"targets": targets, "masks": masks, "sensitive": sensitive, "predictions": predictions}
     parts |= {"weights": weights, "clusters": clusters, "ids": ids}
-    columns = {role: given for role, given in parts.items() if isinstance(given, str)}
+    columns: dict[str, Any] = {role: given for role, given in parts.items() if isinstance(given, str)}
     if isinstance(sensitive, list) and hasattr(inputs, "columns") and set(sensitive) <= set(inputs.columns):
         columns["sensitive"] = sensitive
     values = {role: given for role, given in parts.items() if role not in columns}

@@ -146,7 +146,7 @@ def _explanations(first: Results, other: Results) -> Iterator[tuple[str, Row]]:
 def _fairness(
     first: Results, other: Results, before: dict[str, float], after: dict[str, float]
 ) -> Iterator[tuple[str, Row]]:
-    """From the two runs' counts, drawn apart. That ignores their sharing rows, so the intervals err on the wide side."""
+    """From the two runs' counts, drawn apart. That ignores their shared rows, so intervals err on the wide side."""
     generator = np.random.default_rng(0)
     draws = [
         {stored["attribute"]: metric_draws(stored, generator) for stored in run.record["counts"]}

@@ -21,6 +21,7 @@ def _by_name(value: Any) -> Any:
     if value is None:
         return None
     merged: dict[Any, Any] = {}
+    entries: dict[Any, Any]
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, Mapping):
             entries = {name: {} if given is None else given for name, given in item.items()}
@@ -61,7 +62,7 @@ class Options(_Strict):
 
     task: Literal["classification", "regression", "multilabel"] = "classification"
     classes: Values | None = None
-    threshold: float = Field(0.5, gt=0, lt=1)
+    threshold: float = Field(default=0.5, gt=0, lt=1)
     target: Any = "predicted"
     output: str | None = None
 
@@ -70,7 +71,7 @@ class Options(_Strict):
     relevance: Literal["signed", "abs", "positive"] = "signed"
     features: dict[str, Values] = {}
     categorical: Values = []
-    max_samples: int | None = Field(256, ge=1)
+    max_samples: int | None = Field(default=256, ge=1)
 
     inputs: Names | None = None
     targets: str | None = None
@@ -86,21 +87,21 @@ class Options(_Strict):
 
     privileged: dict[str, Any] = {}
     favorable_label: Any = None
-    min_group_size: int = Field(30, ge=1)
+    min_group_size: int = Field(default=30, ge=1)
     bins: dict[str, Numbers] = {}
     intersect: list[Names] = []
     slice_by: str | None = None
 
-    seed: int = Field(0, ge=0)
-    batch_size: int | None = Field(None, ge=1)
+    seed: int = Field(default=0, ge=0)
+    batch_size: int | None = Field(default=None, ge=1)
     device: Annotated[str | None, BeforeValidator(lambda value: value and str(value))] = None
-    heatmaps: int = Field(12, ge=0, le=1000)
+    heatmaps: int = Field(default=12, ge=0, le=1000)
     progress: bool = True
-    metric_prefix: str = Field("", pattern=r"^([\w\-][\w.\- ]*/?)*$", max_length=40)
-    step: int | None = Field(None, ge=0)
-    time_budget: float | None = Field(None, gt=0)
+    metric_prefix: str = Field(default="", pattern=r"^([\w\-][\w.\- ]*/?)*$", max_length=40)
+    step: int | None = Field(default=None, ge=0)
+    time_budget: float | None = Field(default=None, gt=0)
     cache_dir: Path | None = None
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     ray_address: str | None = None
 
     @field_validator("intersect", mode="before")

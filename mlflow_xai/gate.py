@@ -34,7 +34,7 @@ class Requirement:
             nearest = "".join(
                 f" The nearest key is {key}." for key in difflib.get_close_matches(self.key, metrics, n=1)
             )
-            return f"{wanted} fails: the metric is missing, because it was skipped, is undefined or is misspelled.{nearest}"
+            return f"{wanted} fails: the metric is missing. It is skipped, undefined or misspelled.{nearest}"
         return (
             None
             if _SIGNS[self.sign](metrics[self.key], self.bound)

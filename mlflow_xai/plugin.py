@@ -16,7 +16,7 @@ _COMMON_KEYS = {"metric_prefix", "seed", "batch_size", "device", "threshold", "s
 class _Logged(dict[str, float]):
     """Metrics that are logged already.
 
-    For some forms of model URI MLflow logs `items()` again, always at step 0. The result that it returns is a plain copy.
+    For some forms of model URI, MLflow logs `items()` again, always at step 0. Its caller gets a plain copy.
     """
 
     def items(self) -> Any:
@@ -46,7 +46,7 @@ class XaiEvaluator(ModelEvaluator):
 
 
 def _other_configs() -> list[Any]:
-    """The configs of the evaluators that run beside ours. MLflow does not pass them, so they are read from its frame."""
+    """The configs of the evaluators that run beside ours. MLflow does not pass them, so its frame is read."""
     frame = inspect.currentframe()
     while frame and "evaluator_name_to_conf_map" not in frame.f_code.co_varnames:
         frame = frame.f_back
@@ -80,7 +80,8 @@ def _evaluate(
     unused = [name for name in ("extra_metrics", "custom_artifacts") if given.get(name)]
     results = api.run(models.unwrap(model), samples_of(dataset), options)
     if unused and alone:
-        note = f"The xai evaluator does not run {' or '.join(unused)}. Add 'default' to `evaluators`, or use `mlflow_xai.metric`."
+        note = f"The xai evaluator does not run {' or '.join(unused)}. "
+        note += "Add 'default' to `evaluators`, or use `mlflow_xai.metric`."
         results.record["notes"].append(note)
         _logger.warning(note)
     artifacts = runs.log(results, run_id, given.get("model_id") or getattr(model, "model_id", None), dataset)

@@ -45,12 +45,12 @@ def _table(results: Results) -> Iterator[str]:
     for names, scores in results.scores.items():
         middle = json.dumps(names)[1:-1]
         for start in range(0, len(scores.values), _ROWS_AT_ONCE):
-            samples, values, clusters = (
-                None if part is None else part[start : start + _ROWS_AT_ONCE].tolist() for part in scores
-            )
+            part = slice(start, start + _ROWS_AT_ONCE)
+            samples = scores.samples[part].tolist()
             samples = samples if scores.samples.dtype.kind in "iu" else map(json.dumps, samples)
-            cells = json.dumps(values)[1:-1].replace("NaN", "null").split(", ")
-            cells = cells if clusters is None else [f"{cell}, {cluster}" for cell, cluster in zip(cells, clusters)]
+            cells = json.dumps(scores.values[part].tolist())[1:-1].replace("NaN", "null").split(", ")
+            if scores.clusters is not None:
+                cells = [f"{cell}, {cluster}" for cell, cluster in zip(cells, scores.clusters[part].tolist())]
             yield separator + ",\n".join([f"[{sample}, {middle}, {cell}]" for sample, cell in zip(samples, cells)])
             separator = ",\n"
     yield "]}\n"

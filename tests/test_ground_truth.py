@@ -68,10 +68,8 @@ def test_the_four_files_hold_the_plain_formulas_scores_in_their_layout(metric):
         "sum,pos",
     ]
     first = statistics["max-norm"]
-    assert (
-        fixed[1]
-        == f"max-norm         {first['mean']:.2f}             ({first['std']:.2f})           {first['median']:.2f}             "
-    )
+    cells = ["max-norm", f"{first['mean']:.2f}", f"({first['std']:.2f})", f"{first['median']:.2f}"]
+    assert fixed[1] == "".join(f"{cell:17}" for cell in cells)
     footer = ["", "", f"Relevance accuracy metric:            {metric}", "", "Statistics computed over data points: 12"]
     assert ordered[7:] == fixed[7:] == footer
 

@@ -38,7 +38,7 @@ def isolated() -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """cuDNN rounds to 10 bits by default. torch has an old switch for that and a new one, and insists that they agree."""
+    """cuDNN rounds to 10 bits by default. torch has an old and a new switch for that, which must agree."""
     cudnn: Any = torch.backends.cudnn
     before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
     cudnn.allow_tf32 = False

@@ -41,7 +41,7 @@ class Masks:
         if self.stack is not None:
             return self.stack.digest()
         digest = hashlib.sha256(self.present.tobytes())
-        for row in np.flatnonzero(self.present):
+        for row in np.flatnonzero(self.present).tolist():
             item = self.items[row]
             digest.update(file_digest(item, row) if isinstance(item, Path) else item.tobytes())
         return digest.hexdigest()

@@ -64,9 +64,8 @@ def position_of(label: Any, known: Sequence[Any], what: str) -> int:
 
 def encode(values: np.ndarray, classes: Sequence[Any], what: str) -> np.ndarray:
     """Each value's position among the classes."""
-    if values.ndim == 2 and values.shape[1] == len(classes) and np.isin(values, (0, 1)).all():
-        if (values.sum(1) == 1).all():
-            return values.argmax(1)
+    if values.shape[1:] == (len(classes),) and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+        return values.argmax(1)
     if values.ndim != 1:
         raise InputError(f"{what} have shape {values.shape}. Give one label for each row, or set task='multilabel'.")
     codes, present = pd.factorize(values)

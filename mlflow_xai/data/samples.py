@@ -135,7 +135,7 @@ def with_columns(samples: Samples, options: Options) -> Samples:
         sensitive={name: frame[name] for name in wanted},
         **{role: frame[column] for role, column in roles.items()},
     )
-    changes = {role: getattr(taken, role) for role in roles} | {"inputs": _unboxed(taken.inputs)}
+    changes: dict[str, Any] = {role: getattr(taken, role) for role in roles} | {"inputs": _unboxed(taken.inputs)}
     return replace(samples, **changes, sensitive=samples.sensitive | taken.sensitive, feature_names=None)
 
 

@@ -177,7 +177,7 @@ class TorchRows(Source):
             self.items = list(self.items)  # it cannot be read twice or out of order
         self.indices = np.arange(len(self.items)) if indices is None else np.array(indices)
         first = np.arange(min(8, len(self)))
-        if len(first) and not all(np.array_equal(*pair, equal_nan=True) for pair in zip(*map(self.read, [first] * 2))):
+        if len(first) and not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*map(self.read, [first] * 2))):
             raise InputError("The Dataset gives other values each time that it is read. Remove its random transforms.")
 
     def __len__(self) -> int:

@@ -120,7 +120,7 @@ def fingerprint(job: Job, data_digest: str) -> str:
 def _source(code: Any) -> str:
     with contextlib.suppress(OSError, TypeError):
         own = not code.__module__.startswith("torch.")
-        return inspect.getsource(inspect.getmodule(code) if own and code.__module__ != "__main__" else code)
+        return inspect.getsource(inspect.getmodule(code) or code if own and code.__module__ != "__main__" else code)
     return repr(getattr(code, "__qualname__", type(code)))
 
 

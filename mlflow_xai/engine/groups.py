@@ -8,7 +8,7 @@ from mlflow_xai.core.keys import key
 from mlflow_xai.core.results import Row
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine.catalogue import Wanted
-from mlflow_xai.engine.job import Key
+from mlflow_xai.engine.job import Key, Phase
 from mlflow_xai.engine.subject import Subject
 from mlflow_xai.engine.summary import Summary
 from mlflow_xai.fairness import aif360
@@ -79,7 +79,7 @@ def explanations_by_group(summary: Summary, attributes: list[Attribute], tables:
     own = job.tasks("top_up")
     for localises in (False, True) if gathered.of("main") else ():
         tasks = [task for task in own if (Need.MASKS in job.plan.metrics[task[1]].needs) == localises]
-        phases = ("main", "top_up", "masked")[: 2 + localises]
+        phases: list[Phase] = ["main", "top_up", "masked"] if localises else ["main", "top_up"]
         rows, first = np.unique(gathered.rows(*phases), return_index=True)
         if localises and job.masks is not None:
             rows, first = rows[job.masks.present[rows]], first[job.masks.present[rows]]

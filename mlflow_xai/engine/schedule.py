@@ -36,7 +36,10 @@ class Gathered:
 
     def totals(self) -> dict[Key, np.ndarray]:
         batches = self.of("main")
-        return {key: sum(done.totals[key] for done in batches) for key in (batches[0].totals if batches else ())}
+        return {
+            key: np.sum([done.totals[key] for done in batches], axis=0)
+            for key in (batches[0].totals if batches else ())
+        }
 
 
 class Schedule:
@@ -154,8 +157,8 @@ class Schedule:
         needed = set(
             np.concatenate(showcase.extremes(np.array([p[0] for p in self._pictured]), self.job.options.heatmaps))
         )
-        for place, (_, batch, row) in enumerate(self._pictured):
-            if place not in needed:
+        for entry, (_, batch, row) in enumerate(self._pictured):
+            if entry not in needed:
                 del batch.pictures[row]
         self._pictured = [self._pictured[place] for place in sorted(needed)]
 

@@ -99,8 +99,5 @@ def _small(images: Tensor) -> Tensor:
     """(rows, channels, height, width), small enough to keep. A volume becomes its mean over the depth."""
     images = images.mean(2) if images.ndim == 5 else images
     shrink = LONGEST_SIDE / max(images.shape[2:])
-    return (
-        images
-        if shrink >= 1
-        else functional.adaptive_avg_pool2d(images, [max(1, round(n * shrink)) for n in images.shape[2:]])
-    )
+    height, width = (max(1, round(side * shrink)) for side in images.shape[2:])
+    return images if shrink >= 1 else functional.adaptive_avg_pool2d(images, (height, width))

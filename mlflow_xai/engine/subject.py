@@ -150,8 +150,8 @@ def without_model(samples: Samples, options: Options, device: torch.device) -> S
         _lay_out(subject, samples, options)
         subject.profile = profile(subject.chunks(options.progress), subject.features)
         return subject
-    masked = np.flatnonzero(samples.masks.present) if samples.masks else []
-    grid = samples.masks.raw(masked[0]).shape if samples.masks and len(masked) else None
+    masks = samples.masks
+    grid = masks.raw(int(masks.present.argmax())).shape if masks and masks.present.any() else None
     if len(shapes[0]) == 2 and (grid is None or grid[-2:] == shapes[0]):
         shapes = [(1, *shapes[0])]
     subject.features = layout(shapes, samples.feature_names, options).to(device)

@@ -136,7 +136,7 @@ class Summary:
         for role in ("worst", "typical", "best"):
             for place, row in enumerate((row for row in roles if roles[row] == role), start=1):
                 sample = row if self.samples.ids is None else self.samples.ids[row]
-                entry = {"file": f"{role}-{place}-sample-{safe(sample)}.png", "sample": sample, "role": role}
+                entry: Row = {"file": f"{role}-{place}-sample-{safe(sample)}.png", "sample": sample, "role": role}
                 if outcomes.classes and outcomes.truth is not None:
                     entry["label"] = outcomes.classes[outcomes.truth[row]]
                 if outcomes.classes and job.subject.model:

@@ -42,6 +42,11 @@ def _cam_layer(query: Query, layer: str | None = None, **_: Any) -> nn.Module:
     return layers.module.get_submodule(found)
 
 
+def _check_guided_cam(query: Query, **given: Any) -> None:
+    _check_guided(query)
+    _cam_layer(query, **given)
+
+
 @method(
     Need.LAYERS,
     signed=True,
@@ -96,7 +101,7 @@ def gradcam(
     Need.LAYERS,
     signed=False,
     paper="Selvaraju et al. 2017",
-    check=lambda query, **given: (_check_guided(query), _cam_layer(query, **given)),
+    check=_check_guided_cam,
     cost=lambda query, **_: 2 * GRADIENT_COST,
 )
 def guided_gradcam(query: Query, *, layer: str | None = None, interpolate_mode: str | None = None) -> Tensor:

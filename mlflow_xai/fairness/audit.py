@@ -194,7 +194,7 @@ class Audit:
         for name, parts in self.recalls.items():
             columns |= _with_interval(name, *parts)
             if reference is not None:
-                columns |= _with_interval(f"{name}_gap", *performance.recall_gaps(*parts, reference))
+                columns |= _with_interval(f"{name}_gap", *performance.recall_gaps(reference, *parts))
         return [self.where | dict(zip(columns, cells)) for cells in zip(*columns.values())]
 
 

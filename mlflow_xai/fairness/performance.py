@@ -44,9 +44,9 @@ def _auc_shares(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -
 
 def from_scores(rows: Rows, outcomes: Outcomes, positive: int | None) -> dict[str, Estimate]:
     """ROC AUC and calibration for the positive class. Without one, the calibration of the predicted class."""
-    assert outcomes.predicted is not None
+    assert outcomes.truth is not None and outcomes.predicted is not None
     which = outcomes.predicted if positive is None else positive
-    happened, probability = outcomes.truth == which, outcomes.probability(which)
+    happened, probability = np.equal(outcomes.truth, which), outcomes.probability(which)
     rates = {"calibration_bias": rows.mean(probability - happened)}
     rates["calibration_error"] = _calibration_error(rows, probability, happened)
     if positive is not None:
@@ -89,7 +89,7 @@ def recalls(by_label: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np
     return value, np.minimum(low, value), np.maximum(high, value)
 
 
-def recall_gaps(value: np.ndarray, low: np.ndarray, high: np.ndarray, reference: int) -> list[np.ndarray]:
+def recall_gaps(reference: int, value: np.ndarray, low: np.ndarray, high: np.ndarray) -> list[np.ndarray]:
     """Each group's gap to the reference, with the interval that the two groups' own give (Newcombe, 1998)."""
     gap, down, up = value - value[reference], value - low, high - value
     other = np.arange(len(value)) != reference

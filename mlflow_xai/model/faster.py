@@ -19,7 +19,7 @@ Pairs = list[tuple[str, str]]
 
 
 def faster(network: Network, probe: Tensor) -> Network:
-    """The first form that gives the same scores: with neighbouring layers joined, or only channels last, or as it is."""
+    """The first form that gives the same scores: with neighbouring layers joined, only channels last, or as it is."""
     if not any(type(layer) in _CONVOLUTIONS for layer in network.modules()):
         return network
     expected, pairs = _neighbours(network, probe)

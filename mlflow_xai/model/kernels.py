@@ -32,14 +32,15 @@ class HalvingPool(nn.Module):
 
 
 class FirstConvolution(nn.Module):
-    """A convolution of one to four channels, whose input gradient fills the vectors with a block of pixels at a time."""
+    """A convolution of up to four channels, whose input gradient fills the vectors with blocks of pixels."""
 
     def __init__(self, convolution: Any) -> None:
         super().__init__()
         self.convolution = convolution
         weight, stride, padding = convolution.weight, convolution.stride[0], convolution.padding[0]
         self.block = block = 4 if weight.shape[1] * 16 <= _VECTOR else 2
-        # The input at block * a + i gets, from the output at (block / stride) * a + u, the weight at i + padding - stride * u.
+        # The input at block * a + i gets its gradient from the outputs at (block / stride) * a + u,
+        # through the weights at i + padding - stride * u.
         size = weight.shape[2]
         self.first = -((size - 1 - padding) // stride)
         offsets = torch.arange(self.first, (block - 1 + padding) // stride + 1)
@@ -60,7 +61,7 @@ class FirstConvolution(nn.Module):
         return (
             square
             and layer.stride[0] <= 2
-            and layer.padding[0] < layer.kernel_size[0]
+            and int(layer.padding[0]) < layer.kernel_size[0]
             and layer.groups == max(layer.dilation) == 1
         )
 

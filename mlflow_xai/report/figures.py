@@ -102,7 +102,7 @@ def bars(title: str, labels: Sequence[str], colours: Sequence[str], panels: Sequ
     """A bar with its interval for each label, in each panel."""
     left = 0.3 + 0.075 * max(len(legible(label, 36)[0]) for label in labels)
     figure, all_axes = _grid(title, len(panels), left, 0.27 * len(labels) + 0.1)
-    places = np.arange(len(labels))
+    places = range(len(labels))
     for axes, panel in zip(all_axes, panels):
         value, low, high = np.array(panel.values, dtype=float).T
         axes.barh(places, np.nan_to_num(value), 0.62, color=colours)

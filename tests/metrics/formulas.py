@@ -1,4 +1,4 @@
-"""Each metric for one sample, written the plain way. A new metric adds its formula here, and the harness does the rest."""
+"""Each metric for one sample, written the plain way. A new metric adds its formula here for the harness."""
 
 from dataclasses import dataclass
 

@@ -217,7 +217,8 @@ def test_with_evaluators_unset_another_flavour_is_left_alone_and_torch_is_not_im
         import sys, mlflow, numpy as np, pandas as pd
         frame = pd.DataFrame({"a": np.arange(9.0), "label": np.arange(9.0)})
         config = {"log_model_explainability": False, "metric_prefix": "val_", "seed": "theirs"}
-        result = mlflow.models.evaluate(lambda x: x["a"], frame, targets="label", model_type="regressor", evaluator_config=config)
+        given = {"targets": "label", "model_type": "regressor", "evaluator_config": config}
+        result = mlflow.models.evaluate(lambda x: x["a"], frame, **given)
         assert result.metrics["val_mean_squared_error"] == 0 and not [key for key in result.metrics if "/" in key]
         assert "torch" not in sys.modules
     """
