@@ -23,6 +23,18 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _registries():
+    """What a test registers goes with it."""
+    from mlflow_xai.engine.catalogue import METHODS, METRICS
+
+    before = dict(METHODS), dict(METRICS)
+    yield
+    for registry, content in zip((METHODS, METRICS), before):
+        registry.clear()
+        registry.update(content)
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(os.environ.get("MLFLOW_XAI_DATA", ROOT.parent / "shared" / "data"))

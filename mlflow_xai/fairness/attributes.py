@@ -85,7 +85,7 @@ def grouped(name: str, values: pd.Categorical) -> Attribute:
 
 def crossed(parts: Sequence[Attribute]) -> Attribute:
     codes = np.zeros_like(parts[0].codes)
-    combinations: list[tuple[int, ...]] = [()]
+    combinations: list[tuple[Any, ...]] = [()]
     for part in parts:
         codes, present = pd.factorize(codes * len(part.groups) + part.codes, sort=True)
         combinations = [(*combinations[code // len(part.groups)], code % len(part.groups)) for code in present]

@@ -13,15 +13,6 @@ from mlflow_xai.metrics.registry import METRICS
 from tests import zoo
 
 
-@pytest.fixture(autouse=True)
-def _registries():
-    before = dict(METHODS), dict(METRICS)
-    yield
-    for registry, content in zip((METHODS, METRICS), before):
-        registry.clear()
-        registry.update(content)
-
-
 def test_a_callable_scores_as_the_built_in_that_it_spells_out():
     def own(model, inputs, target):
         coarse = attr.LayerGradCam(model, model[5]).attribute(inputs.requires_grad_(), target, relu_attributions=True)
