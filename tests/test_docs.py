@@ -23,7 +23,11 @@ def snippets(page):
 
 def with_current_tables(text):
     for name, (header, *rows) in tables().items():
-        lines = [[word.capitalize() for word in header], ["---"] * len(header), *([f"`{row[0]}`", *row[1:]] for row in rows)]
+        lines = [
+            [word.capitalize() for word in header],
+            ["---"] * len(header),
+            *([f"`{row[0]}`", *row[1:]] for row in rows),
+        ]
         table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
         text = re.sub(rf"<!-- {name} -->\n(\|.*\n)*", f"<!-- {name} -->\n{table}", text)
     return text
@@ -66,11 +70,16 @@ def test_the_tables_are_current_and_the_links_lead_somewhere(page):
     assert text == with_current_tables(text)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
         assert (page.parent / target).exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text(encoding="utf-8").lower()
+        assert (
+            not anchor
+            or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text(encoding="utf-8").lower()
+        )
 
 
 def test_every_option_is_listed_with_its_default():
-    listed = dict(re.findall(r"^\| `(\w+)` \| ?`?(.*?)`? \|", (ROOT / "docs/options.md").read_text(encoding="utf-8"), re.M))
+    listed = dict(
+        re.findall(r"^\| `(\w+)` \| ?`?(.*?)`? \|", (ROOT / "docs/options.md").read_text(encoding="utf-8"), re.M)
+    )
     del listed["heatmaps"]  # it stands among the limits too
     empty = (None, {}, [], "")
     assert listed == {k: "" if v in empty else repr(v) for k, v in Options() if k != "heatmaps"}
@@ -80,7 +89,9 @@ def test_every_metric_is_defined_and_every_quantus_class_is_placed():
     from mlflow_xai.metrics.quantus import classes
 
     assert all((ROOT / "docs/metrics.md").read_text(encoding="utf-8").count(f"| `{name}` |") == 3 for name in METRICS)
-    assert all(re.search(rf"\b{name}\b", (ROOT / "docs/extending.md").read_text(encoding="utf-8")) for name in classes())
+    assert all(
+        re.search(rf"\b{name}\b", (ROOT / "docs/extending.md").read_text(encoding="utf-8")) for name in classes()
+    )
 
 
 if __name__ == "__main__":

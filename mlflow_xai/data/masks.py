@@ -74,11 +74,13 @@ class Masks:
         self, rows: np.ndarray, grid: tuple[int, ...], wanted: Sequence[float] | None, inputs: Source | None
     ) -> np.ndarray:
         """(rows, *grid): true on the object. A row with no mask is all false."""
+        if self.stack is not None and self.stack.array.shape[1:] == grid:
+            return _objects(self.stack.read(rows)[0], wanted) & self.present[rows].reshape(-1, *[1] * len(grid))
         objects = np.zeros((len(rows), *grid), dtype=bool)
         for place in np.flatnonzero(self.present[rows]):
             row = int(rows[place])
             raw = self.raw(row)
-            mask = raw != 0 if wanted is None else np.isin(raw, wanted)
+            mask = _objects(raw, wanted)
             if mask.ndim == len(grid) + 1:
                 mask = mask.any(-1 if mask.shape[-1] < mask.shape[0] and mask.shape[1:] != grid else 0)
             if isinstance(inputs, ImageFiles) and mask.ndim == 2 and (self.stack is None or mask.shape != grid):
@@ -90,6 +92,10 @@ class Masks:
                 )
             objects[place] = mask
         return objects
+
+
+def _objects(values: np.ndarray, wanted: Sequence[float] | None) -> np.ndarray:
+    return values != 0 if wanted is None else np.isin(values, wanted)
 
 
 def _item(item: Any) -> Path | np.ndarray | None:

@@ -26,6 +26,8 @@ class Profile:
     """The standard deviation, in which noise is measured. It is 0 where noise would make a value that cannot occur."""
     low: Tensor
     high: Tensor
+    continuous: Tensor
+    """1 where noise may be added, and 0 in a column of codes or of two values."""
 
 
 def profile(chunks: Chunks, features: Features) -> Profile:
@@ -45,10 +47,10 @@ def profile(chunks: Chunks, features: Features) -> Profile:
         dtype = inputs.dtype
     parts = [_merged(np.stack(found, axis=1)) for found in moments]
     shaped = [
-        torch.from_numpy(part).to(dtype).reshape(4, -1, *[1] * (len(s) - 1)) for part, s in zip(parts, features.shapes)
+        torch.from_numpy(part).to(dtype).reshape(5, -1, *[1] * (len(s) - 1)) for part, s in zip(parts, features.shapes)
     ]
     if features.flat:
-        shaped = [torch.cat([part.expand(4, *shape).flatten(1) for part, shape in zip(shaped, features.shapes)], dim=1)]
+        shaped = [torch.cat([part.expand(5, *shape).flatten(1) for part, shape in zip(shaped, features.shapes)], dim=1)]
     return Profile(*shaped[0])
 
 
@@ -57,7 +59,8 @@ def _merged(moments: np.ndarray) -> np.ndarray:
     mean, low, high = np.average(means, 0, counts), lows.min(0), highs.max(0)
     variance = (squares + counts * (means - mean) ** 2).sum(0) / counts.sum(0)
     two_valued = ((ends > 0) & ((lows == low) | (lows == high)) & ((highs == low) | (highs == high))).all(0)
-    return np.stack([mean, np.where(two_valued | (low == high), 0, np.sqrt(variance)), low, high])
+    two_valued &= counts.sum(0) > 2  # in two rows, every column has two values
+    return np.stack([mean, np.where(two_valued | (low == high), 0, np.sqrt(variance)), low, high, ~two_valued])
 
 
 def _not_finite(rows: np.ndarray, inputs: Tensor, features: Features) -> InputError:

@@ -53,10 +53,11 @@ def trial(subject: Subject, seed: int, rows: np.ndarray | None = None) -> Query:
     """A query of those rows, by default the first, for class 0."""
     rows = np.arange(1) if rows is None else rows
     inputs = subject.load(rows)
-    scale = inputs.new_zeros(()) if subject.profile is None else subject.profile.scale
+    found = subject.profile
+    scale, continuous = (found.scale, found.continuous) if found else inputs.new_zeros(2)
     target = torch.zeros(len(rows), dtype=torch.long, device=subject.device)
     model: Any = subject.model  # the gate keeps all that needs a model from running without one
-    return Query(model, subject.features.fitted(inputs), inputs, target, rows, scale, seed)
+    return Query(model, subject.features.fitted(inputs), inputs, target, rows, scale, continuous, seed)
 
 
 def lacking(need: Need, subject: Subject, masked: bool = False, explainer: Explainer | None = None) -> Skip | None:

@@ -173,7 +173,7 @@ def find_codes(subject: Subject, options: Options) -> None:
         return
     blocks = [positions(columns, features.columns) for columns in options.features.values()]
     single = positions(options.categorical, features.columns)
-    steep = codes.gradient(model.plain, model.probe) > 0
+    steep = codes.gradient(model.fast, model.probe if features.flat else model.probe[:1]) > 0
     instead = "Use feature_ablation, occlusion, lime or kernel_shap."
     if features.flat:
         is_column = torch.cat([torch.full(shape, len(shape) == 1).flatten() for shape in features.shapes])
@@ -185,10 +185,10 @@ def find_codes(subject: Subject, options: Options) -> None:
             model.no_gradient = Skip(Need.GRADIENTS, f"The model uses {listing(blind)} without a gradient.", instead)
     if not steep.any() and not (model.embedded or model.no_gradient):
         scores = model.plain(model.probe)
-        if (scores != scores[0]).any():
+        if (scores != scores[0]).any() and not codes.gradient(model.plain, model.probe).any():
             model.no_gradient = Skip(Need.GRADIENTS, "The model's output has no gradient.", instead)
     grouped = {column for block in blocks for column in block}
     blocks += [[column] for column in dict.fromkeys(single) if column not in grouped]
     subject.codes = commonest(subject.chunks(), blocks)
     if subject.codes:
-        found.scale[list(subject.codes)] = 0
+        found.scale[list(subject.codes)] = found.continuous[list(subject.codes)] = 0

@@ -11,7 +11,7 @@ import torch
 from captum.attr import IntegratedGradients
 from torch import Tensor
 
-from mlflow_xai.core.errors import Need
+from mlflow_xai.core.errors import Need, Skip
 from mlflow_xai.core.parameters import Count, NotNegative
 from mlflow_xai.explainers.query import Query, tuned
 from mlflow_xai.explainers.registry import method as explainer
@@ -52,7 +52,13 @@ def integrated_gradients(
     return query.in_passes(attribute).to(query.inputs.dtype)
 
 
-@explainer(Need.GRADIENTS, signed=False, paper="Smilkov et al. 2017", cost=_gradients("nt_samples"))
+def _check_noise(query: Query, stdevs: float | None, **_: object) -> None:
+    if not (query.scale if stdevs is None else query.continuous).any():
+        reason = "No column varies enough to take noise, so this would be plain saliency."
+        raise Skip(Need.CONTINUOUS, reason, "Give more rows, or for a single row, `stdevs`.")
+
+
+@explainer(Need.GRADIENTS, signed=False, paper="Smilkov et al. 2017", check=_check_noise, cost=_gradients("nt_samples"))
 def smoothgrad(
     query: Query,
     *,
@@ -84,5 +90,5 @@ def gradient_shap(query: Query, baseline: Tensor, *, n_samples: Count = 20, stde
 
 
 def _noise(query: Query, purpose: str, stdevs: float | None, draws: range) -> Tensor:
-    size = query.scale / 2 if stdevs is None else stdevs * (query.scale > 0)
+    size = query.scale / 2 if stdevs is None else stdevs * query.continuous
     return query.stream(purpose).normal(tuple(query.inputs.shape[1:]), draws) * size

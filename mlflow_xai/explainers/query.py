@@ -28,6 +28,8 @@ class Query:
     rows: np.ndarray
     scale: Tensor
     """The standard deviation of each column or channel; 0 for codes."""
+    continuous: Tensor
+    """1 where noise may be added, and 0 for codes."""
     seed: int
     embeds: bool = False
     """Whether the inputs are followed by the embeddings of their codes."""
@@ -77,8 +79,9 @@ class Query:
         """The query at the embeddings of the model's codes."""
         assert self.model.embedded is not None
         inputs = self.model.embedded.lift(self.model.fast, self.inputs)
-        scale = nn.functional.pad(self.scale, (0, inputs.shape[1] - len(self.scale)))
-        return replace(self, inputs=inputs, scale=scale, embeds=True)
+        more = (0, inputs.shape[1] - len(self.scale))
+        scale, continuous = (nn.functional.pad(values, more) for values in (self.scale, self.continuous))
+        return replace(self, inputs=inputs, scale=scale, continuous=continuous, embeds=True)
 
     def reference(self, baseline: Baseline) -> Tensor:
         """The baseline of each input."""

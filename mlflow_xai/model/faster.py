@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,31 +18,40 @@ _POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 Pairs = list[tuple[str, str]]
 
 
-def faster(network: Network, probe: Tensor) -> Network:
-    """The first form that gives the same scores: with neighbouring layers joined, only channels last, or as it is."""
+class Recipe(NamedTuple):
+    joined: Pairs
+    mended: frozenset[str]
+
+
+def faster(network: Network, probe: Tensor, known: Recipe | None = None) -> tuple[Network, Recipe | None]:
+    """The first form that gives the same scores: with neighbouring layers joined, only channels last, or as it is.
+
+    `known` is the recipe that suited the same layers with other weights, and is tried first.
+    """
     if not any(type(layer) in _CONVOLUTIONS for layer in network.modules()):
-        return network
+        return network, None
+    probe = probe[-1:]
     expected, pairs = _neighbours(network, probe)
-    for joined in [pairs, []] if pairs else [[]]:
-        module = _laid_out(_joined(twin(network.module), joined), probe.device)
-        for mended in (network.calling.mended, network.calling.mended | {"view"}):
-            candidate = network.but(module=module, calling=replace(network.calling, mended=mended))
-            try:
-                if agree(candidate(probe), expected):
-                    _backpropagate(candidate, probe[:1])
-                    return candidate
-                break
-            except (RuntimeError, TypeError, AttributeError):
-                continue  # the model's own code depends on the layout, or on a layer that has changed
-    return network
+    mends = network.calling.mended, network.calling.mended | {"view"}
+    recipes = [Recipe(joined, mended) for joined in ([pairs, []] if pairs else [[]]) for mended in mends]
+    for recipe in [known, *recipes] if known else recipes:
+        module = _laid_out(_joined(twin(network.module), recipe.joined), probe.device)
+        candidate = network.but(module=module, calling=replace(network.calling, mended=recipe.mended))
+        try:
+            if agree(candidate(probe) if recipe is known else _backpropagated(candidate, probe), expected):
+                return candidate, recipe
+        except (RuntimeError, TypeError, AttributeError):
+            continue  # the model's own code depends on the layout, or on a layer that has changed
+    return network, None
 
 
-def _backpropagate(network: Network, inputs: Tensor) -> None:
-    """Raises if a layer that now works in place overwrites what the backward pass needs."""
+def _backpropagated(network: Network, inputs: Tensor) -> Tensor:
+    """The scores. Raises if a layer that now works in place overwrites what the backward pass needs."""
     with torch.enable_grad():
-        total = network(inputs := inputs.clone().requires_grad_()).sum()
-        if total.requires_grad:
-            torch.autograd.grad(total, inputs, allow_unused=True)
+        scores = network(inputs := inputs.clone().requires_grad_())
+        if scores.requires_grad:
+            torch.autograd.grad(scores.sum(), inputs, allow_unused=True)
+    return scores.detach()
 
 
 def _plain(layer: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from mlflow_xai.core.streams import seed_for
 from mlflow_xai.data.outcomes import decide
 from mlflow_xai.model import exported
 from mlflow_xai.model.codes import Embedded
-from mlflow_xai.model.faster import faster
+from mlflow_xai.model.faster import Recipe, faster
 from mlflow_xai.model.layers import Layers, as_layers
 from mlflow_xai.model.network import Network, Shift, agree, frozen, padded, twin
 
@@ -40,6 +40,8 @@ class Model:
     """The graph of an exported model."""
     no_gradient: Skip | None = None
     embedded: Embedded | None = None
+    recipe: Recipe | None = None
+    """How the fast form was made, which variants of the model try first."""
     _made: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +61,11 @@ class Model:
     @property
     def fast(self) -> Network:
         """The form for methods that need scores and gradients only."""
-        return self._once("fast", lambda: faster(self.hookable if self.convolutional else self.plain, self.probe))
+        return self._once("fast", self._speed_up)
+
+    def _speed_up(self) -> Network:
+        network, self.recipe = faster(self.hookable if self.convolutional else self.plain, self.probe, self.recipe)
+        return network
 
     @property
     def hookable(self) -> Network:

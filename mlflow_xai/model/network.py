@@ -91,6 +91,9 @@ class Network(nn.Module):
             inputs = self.shift(inputs)
         most = self.calling.most
         logits = torch.cat([self._logits(part) for part in inputs.split(most)]) if most else self._logits(inputs)
+        return self.mixed(logits)
+
+    def mixed(self, logits: Tensor) -> Tensor:
         return logits if self.mix is None else self.mix(logits)
 
     def _logits(self, inputs: Tensor) -> Tensor:

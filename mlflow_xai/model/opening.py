@@ -15,7 +15,7 @@ from mlflow_xai.core.errors import InputError, first_line
 from mlflow_xai.core.features import Features
 from mlflow_xai.model import exported
 from mlflow_xai.model.calls import Call, Watch
-from mlflow_xai.model.head import find_head
+from mlflow_xai.model.head import SQUASHES, find_head
 from mlflow_xai.model.model import FREE_THE_BATCH, Model
 from mlflow_xai.model.network import RECURRENT, Calling, Meter, Network, agree, padded
 
@@ -102,11 +102,16 @@ def open_model(
     meter = Meter(pass_budget(module, probe.device))
     operations = {call.name for call in calls} | {getattr(m, "original_name", "").lower() for m in module.modules()}
     plain = Network(module, replace(calling, copies=writes, mended=RECURRENT & operations), head, meter)
-    plain, scores = _row_by_row(plain, probe, 0.05 if module is source.half else 1e-3)
+    squashes = [call for call in calls if call.name in SQUASHES]
+    scores = plain.mixed(head.logits(returned, squashes, len(trial)).to(probe.dtype))
+    scores = plain(probe) if len(scores) < len(probe) else scores[: len(probe)].detach()
+    plain = _row_by_row(plain, probe, scores, 0.05 if module is source.half else 1e-3)
     graph = source.graph
     if graph is not None and calling.most:
         source.notes.append(f"The model's batch size is frozen at {calling.most}, which can be slow. {FREE_THE_BATCH}")
-        plain, graph = _thaw(plain, graph, probe, scores)
+        # The recurrent kernels do not check the size of their state, and write past it if the guess is wrong.
+        if not any(name.startswith(tuple(RECURRENT)) for name in operations):
+            plain, graph = _thaw(plain, graph, probe, scores)
     made = {id(c.result.untyped_storage()): c.result.nbytes for c in calls if isinstance(c.result, Tensor)}
     hidden = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     footprint = max(sum(made.values()) / trial.numel(), probe.element_size() * (64 if hidden else 8))
@@ -157,20 +162,19 @@ def _misfit(features: Features, cause: str) -> str:
     return f"The model does not run on samples of shape {shapes}: {cause}. {remedy}"
 
 
-def _row_by_row(network: Network, probe: Tensor, tolerance: float) -> tuple[Network, Tensor]:
+def _row_by_row(network: Network, probe: Tensor, scores: Tensor, tolerance: float) -> Network:
     """Checks that a row's scores are its own, and finds out whether the model can take one row alone."""
-    scores = network(probe)
     try:
         alone = network(probe[-1:])
     except (RuntimeError, IndexError, ValueError):  # as after squeeze(), which takes the axis of the rows with it
         network = network.but(calling=replace(network.calling, fewest=2))
         alone = network(probe[-1:])
-    if not agree(torch.cat([scores[:-1], alone]), scores, tolerance) or not agree(network(probe), scores, tolerance):
+    if not agree(torch.cat([network(probe[:-1]), alone]) if len(probe) > 1 else alone, scores, tolerance):
         raise InputError(
             "The model's output for a row changes from call to call, or with the other rows in its batch. Look for "
             f"dropout, noise or batch statistics that stay on. {_IN_EVAL_MODE}"
         )
-    return network, scores
+    return network
 
 
 def _thaw(network: Network, graph: fx.GraphModule, probe: Tensor, scores: Tensor) -> tuple[Network, fx.GraphModule]:

@@ -146,6 +146,15 @@ def test_no_explainers_scores_depend_on_the_batch_size_or_the_form(name, forms):
     zoo.assert_same_scores(eager, zoo.evaluate(forms["pt2"], X.detach(), batch_size=3, **options), 2e-2)
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_smoothgrad_on_a_row_or_two_is_never_plain_saliency(rows):
+    x = zoo.normal(rows, 6)
+    plain = mlflow_xai.explain(zoo.mlp(), x, "saliency")
+    assert not torch.allclose(mlflow_xai.explain(zoo.mlp(), x, "smoothgrad", stdevs=1.0), plain, atol=1e-3)
+    with pytest.raises(mlflow_xai.Skip, match="stdevs"):
+        mlflow_xai.explain(zoo.mlp(), x[:1], "smoothgrad")
+
+
 def test_there_are_fifteen():
     assert len(BUILT_IN) == 15
 

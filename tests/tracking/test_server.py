@@ -25,7 +25,16 @@ def test_four_evaluations_of_an_alias_at_once_lose_nothing_and_mix_nothing(serve
     processes = []
     for seed in range(4):
         np.savez(f"{seed}.npz", inputs=zoo.normal(20, 6, seed=seed), targets=np.arange(20) % 3)
-        command = [sys.executable, "-m", "mlflow_xai", "evaluate", "models:/net@champion", f"{seed}.npz", "-o", "heatmaps=3"]
+        command = [
+            sys.executable,
+            "-m",
+            "mlflow_xai",
+            "evaluate",
+            "models:/net@champion",
+            f"{seed}.npz",
+            "-o",
+            "heatmaps=3",
+        ]
         processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     for seed, process in enumerate(processes):
         run_id = process.communicate()[0].split()[-1].strip(".")
@@ -42,7 +51,9 @@ def page():
     if not BROWSER:
         pytest.skip("There is no Chromium.")
     with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=BROWSER, args=QUIET).new_page(viewport={"width": 1500, "height": 950})
+        page = driver.chromium.launch(executable_path=BROWSER, args=QUIET).new_page(
+            viewport={"width": 1500, "height": 950}
+        )
         page.set_default_timeout(60_000)
         yield page
 
@@ -54,7 +65,9 @@ def test_mlflows_ui_shows_the_metrics_the_table_the_heatmaps_and_the_report(serv
             example = zoo.normal(2, 3, 12, 12)
             model = mlflow.pytorch.log_model(zoo.cnn(seed=seed), name="cnn", input_example=example, pip_requirements=[])
             config = {"explainers": ["saliency"], "metrics": ["localisation"], "heatmaps": 1}
-            mlflow.models.evaluate(model.model_uri, zoo.image_data(), model_type="classifier", evaluators="xai", evaluator_config=config)
+            mlflow.models.evaluate(
+                model.model_uri, zoo.image_data(), model_type="classifier", evaluators="xai", evaluator_config=config
+            )
         runs.append(run.info.run_id)
     experiment = f"experiments/{run.info.experiment_id}"
 
@@ -77,11 +90,23 @@ def test_mlflows_ui_shows_the_metrics_the_table_the_heatmaps_and_the_report(serv
     heatmap = next(iter(mlflow_xai.load(runs[1]).pictures))
     shows("columns", f"{experiment}/runs", column)
     shows("charts", f"{experiment}/runs/{runs[1]}/model-metrics", lambda: page.get_by_text("xai/pointing_game"))
-    shows("comparison", f'compare-runs?runs=["{runs[0]}","{runs[1]}"]&experiments=["{run.info.experiment_id}"]', lambda: page.get_by_role("row").filter(has_text=KEY))
+    shows(
+        "comparison",
+        f'compare-runs?runs=["{runs[0]}","{runs[1]}"]&experiments=["{run.info.experiment_id}"]',
+        lambda: page.get_by_role("row").filter(has_text=KEY),
+    )
     shows("model", f"{experiment}/models/{model.model_id}", lambda: page.get_by_text(KEY))
     shows("samples", f"{artifacts}/samples.json", lambda: page.get_by_role("cell").filter(has_text="pointing_game"))
-    shows("heatmap", f"{artifacts}/heatmaps/{heatmap}", lambda: page.locator("img[src^='data:image/png'], img[src^='blob:']"))
-    shows("report", f"{artifacts}/report.html", lambda: page.frame_locator("iframe").get_by_text("How good are the explanations?"))
+    shows(
+        "heatmap",
+        f"{artifacts}/heatmaps/{heatmap}",
+        lambda: page.locator("img[src^='data:image/png'], img[src^='blob:']"),
+    )
+    shows(
+        "report",
+        f"{artifacts}/report.html",
+        lambda: page.frame_locator("iframe").get_by_text("How good are the explanations?"),
+    )
 
     page.set_viewport_size({"width": 380, "height": 700})
     page.goto("about:blank")
