@@ -37,6 +37,13 @@ def _by_name(value: Any) -> Any:
     return merged
 
 
+def by_column(baseline: Any) -> Any:
+    """A Series or a DataFrame as a mapping, so that its names are kept wherever it is stored."""
+    if hasattr(baseline, "columns"):
+        return baseline.to_dict("list")
+    return baseline.to_dict() if hasattr(baseline, "to_dict") else baseline
+
+
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Values = Annotated[list[Any], BeforeValidator(_listed)]
 Numbers = Annotated[list[float], BeforeValidator(_listed)]
@@ -108,6 +115,11 @@ class Options(_Strict):
     @classmethod
     def _one_crossing_or_several(cls, value: Any) -> Any:
         return [value] if value and all(isinstance(name, str) for name in value) else value
+
+    @field_validator("baseline")
+    @classmethod
+    def _pandas_as_a_mapping(cls, value: Any) -> Any:
+        return by_column(value)
 
     @field_validator("pooling")
     @classmethod

@@ -30,6 +30,8 @@ class Features:
     """In a flat layout, the feature that each element belongs to. None when each is its own."""
     channels_last: bool = False
     """Whether the user's arrays and model have the channels on the last axis."""
+    vectors: tuple[int, ...] = ()
+    """The inputs that the user holds as (rows,). Here each is a table of one column."""
 
     @property
     def flat(self) -> bool:
@@ -46,7 +48,9 @@ class Features:
 
     @cached_property
     def count(self) -> int:
-        return math.prod(self.grid) if self.owners is None else int(self.owners.max()) + 1
+        if self.owners is not None:
+            return int(self.owners.max()) + 1
+        return math.prod(self.shape if self.flat else self.grid)
 
     def to(self, device: torch.device) -> "Features":
         return self if self.owners is None else replace(self, owners=self.owners.to(device))
@@ -57,6 +61,7 @@ class Features:
 
     def pack(self, parts: Sequence[Tensor]) -> Tensor:
         """The user's inputs as the engine's tensor."""
+        parts = [part[:, None] if part.ndim == 1 else part for part in parts]
         parts = [part.movedim(-1, 1) if self.channels_last else part for part in parts]
         return parts[0] if len(parts) == 1 else torch.cat([part.flatten(1) for part in parts], dim=1)
 
@@ -69,7 +74,13 @@ class Features:
 
     def unpack(self, packed: Tensor) -> list[Tensor]:
         """The engine's tensor as the user's inputs."""
-        return [part.movedim(1, -1) if self.channels_last else part for part in self.split(packed)]
+        parts = [part.movedim(1, -1) if self.channels_last else part for part in self.split(packed)]
+        return [part[:, 0] if number in self.vectors else part for number, part in enumerate(parts)]
+
+    @cached_property
+    def given(self) -> list[tuple[int, ...]]:
+        """Each input's shape without the rows, as the user holds it."""
+        return [tuple(part.shape[1:]) for part in self.unpack(torch.empty(0, *self.shape))]
 
     def total(self, attributions: Tensor) -> Tensor:
         """(N, features): the sum over each feature's elements."""

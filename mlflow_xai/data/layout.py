@@ -18,6 +18,8 @@ _KINDS: dict[int, Kind] = {1: "table", 2: "series", 3: "image", 4: "volume"}
 
 def layout(shapes: Sequence[tuple[int, ...]], names: Sequence[str] | None, options: Options) -> Features:
     """The features of samples whose inputs have these shapes, as the user holds them."""
+    vectors = tuple(number for number, shape in enumerate(shapes) if not shape)
+    shapes = [shape or (1,) for shape in shapes]
     for shape in shapes:
         if len(shape) not in _KINDS or not 0 < math.prod(shape) <= MOST_ELEMENTS:
             raise InputError(
@@ -55,7 +57,7 @@ def layout(shapes: Sequence[tuple[int, ...]], names: Sequence[str] | None, optio
         leaders[block], labels[min(block)] = min(block), name
     firsts, owners = np.unique(leaders, return_inverse=True)
     grouped = None if len(firsts) == len(leaders) else torch.from_numpy(owners)
-    return Features(kind, shapes, tuple(labels[first] for first in firsts), tuple(columns), grouped, last)
+    return Features(kind, shapes, tuple(labels[first] for first in firsts), tuple(columns), grouped, last, vectors)
 
 
 def positions(given: Sequence[Any], columns: Sequence[str]) -> list[int]:

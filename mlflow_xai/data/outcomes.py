@@ -59,7 +59,8 @@ def position_of(label: Any, known: Sequence[Any], what: str) -> int:
         for position, other in enumerate(known):
             if same(other):
                 return position
-    raise unknown(what, label, known)
+    hint = " YAML reads yes, no, on and off as truth values: put the word in quotes." if isinstance(label, bool) else ""
+    raise InputError(f"{unknown(what, label, known)}{hint}")
 
 
 def encode(values: np.ndarray, classes: Sequence[Any], what: str) -> np.ndarray:

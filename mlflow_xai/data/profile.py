@@ -1,7 +1,7 @@
 """What the whole data set says about each column or channel: its mean, its spread, and what "removed" means."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -122,6 +122,13 @@ def baseline(given: Any, mean: Tensor, codes: dict[int, float], features: Featur
 
 
 def _array_baseline(given: Any, features: Features, size: int) -> Tensor:
+    if isinstance(given, Mapping):
+        named = {str(name): values for name, values in given.items()}
+        if missing := [column for column in features.columns if column not in named]:
+            raise InputError(
+                f"`baseline` has no value for the columns {listing(missing)}. Name each, or give an array."
+            )
+        given = np.array([named[column] for column in features.columns]).T
     parts = []
     several = len(features.shapes) > 1
     if several and (not isinstance(given, tuple | list) or len(given) != len(features.shapes)):

@@ -1,6 +1,7 @@
 """A data set: inputs, and all else that is known of each row."""
 
 import hashlib
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from PIL.Image import Image
+from scipy import sparse
 from torch.utils.data import DataLoader, Dataset
 
 from mlflow_xai.config import Options
@@ -38,6 +41,8 @@ class Samples:
     ids: np.ndarray | None
     feature_names: list[str] | None
     name: str | None
+    headers: dict[str, list[Any]]
+    """The column names of targets or predictions that came as a DataFrame."""
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -81,6 +86,10 @@ def gather(
     name: str | None = None,
 ) -> Samples:
     """The parts, checked against each other."""
+    given = {"targets": targets, "predictions": predictions}
+    headers = {part: list(values.columns) for part, values in given.items() if isinstance(values, pd.DataFrame)}
+    given |= {"inputs": inputs, "masks": masks, "weights": weights, "clusters": clusters, "ids": ids}
+    _check_row_order(given | {"sensitive": sensitive, "attributions": attributions})
     with kept_generators():
         source = None if inputs is None else _source(inputs)
         if targets is None and isinstance(source, TorchRows):
@@ -111,7 +120,7 @@ def gather(
         if ids.ndim > 1 or pd.Index(ids).has_duplicates:
             raise InputError("`ids` must hold one value for each row, none twice. For related rows, use `clusters`.")
     names = None if feature_names is None else [str(column) for column in feature_names]
-    return Samples(size, source, labels, where, groups, maps, guesses, weights, units, ids, names, name)
+    return Samples(size, source, labels, where, groups, maps, guesses, weights, units, ids, names, name, headers)
 
 
 def with_columns(samples: Samples, options: Options) -> Samples:
@@ -126,7 +135,10 @@ def with_columns(samples: Samples, options: Options) -> Samples:
     roles = {role: column for role, column in roles.items() if column in known or getattr(samples, role) is None}
     for column in [*wanted, *roles.values(), *(options.inputs or [] if frame is not None else [])]:
         if column not in known:
-            raise unknown("column", column, [*known, *samples.sensitive])
+            raise InputError(
+                f"{unknown('column', column, [*known, *samples.sensitive])} MLflow's `feature_names` drops the columns "
+                "that it does not list; the `inputs` option keeps them."
+            )
     if frame is None:
         return replace(samples, inputs=_unboxed(samples.inputs)) if isinstance(samples.inputs, Table) else samples
     rest = frame[options.inputs] if options.inputs else frame.drop(columns=[*wanted, *roles.values()])
@@ -147,9 +159,12 @@ def _unboxed(source: Source | None) -> Source | None:
     return source
 
 
-def _source(inputs: Any, what: str = "The inputs") -> Source:
+def _source(inputs: Any, what: str = "The inputs", axes: int = 2) -> Source:
+    inputs = inputs.toarray() if sparse.issparse(inputs) else inputs
     if isinstance(inputs, tuple) and inputs and not isinstance(inputs[0], str | Path):
-        return Several([_source(part, what) for part in inputs]) if len(inputs) > 1 else _source(inputs[0], what)
+        return (
+            Several([_source(part, what, axes=1) for part in inputs]) if len(inputs) > 1 else _source(inputs[0], what)
+        )
     if isinstance(inputs, Dataset | DataLoader):
         return TorchRows(inputs)
     if isinstance(inputs, str | Path | Mapping) or not hasattr(inputs, "__len__"):
@@ -162,12 +177,30 @@ def _source(inputs: Any, what: str = "The inputs") -> Source:
     if isinstance(inputs, pd.DataFrame):
         return Table(inputs)
     first = next(iter(inputs))
+    if isinstance(first, Image | Mapping):
+        raise InputError(f"{what} hold {type(first).__name__} objects. Give image paths, an array or a DataFrame.")
     if not isinstance(first, str | Path):
-        return Array(inputs, what)
+        return Array(inputs, what, axes)
     for row, value in enumerate(inputs):
         if not isinstance(value, str | Path):
             raise InputError(f"Row {row} of the inputs is {value!r}, where the others are paths or texts. Remove it.")
     return ImageFiles([Path(path).absolute() for path in inputs]) if is_path(first) else Texts(list(map(str, inputs)))
+
+
+def _check_row_order(parts: dict[str, Any]) -> None:
+    """Rows are matched by position, which is a mistake where pandas objects have the same labels in another order."""
+    indexes = [
+        (what, values.index)
+        for what, part in parts.items()
+        for values in (part.values() if isinstance(part, Mapping) else part if isinstance(part, tuple) else [part])
+        if isinstance(values, pd.Series | pd.DataFrame)
+    ]
+    for (first, ours), (second, theirs) in itertools.combinations(indexes, 2):
+        if len(ours) == len(theirs) and not ours.equals(theirs) and ours.isin(theirs).all():
+            raise InputError(
+                f"`{first}` and `{second}` have the same row labels in another order. Align them with .loc, or pass "
+                ".to_numpy() to match them by position."
+            )
 
 
 def _named(given: Any, what: str) -> dict[str, Any]:

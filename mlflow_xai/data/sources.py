@@ -56,13 +56,15 @@ def as_array(values: Any, what: str) -> np.ndarray:
         array = values if isinstance(values, np.memmap) else np.asarray(values)
         return array if array.dtype.kind in "biuf" else np.array(array.tolist(), dtype=float)
     except (ValueError, TypeError) as error:
-        raise InputError(f"{what} must be numbers, in rows of one shape ({first_line(error)}).") from None
+        raise InputError(
+            f"{what} must be numbers, in rows of one shape ({first_line(error)}). Give an array."
+        ) from None
 
 
 class Array(Source):
-    def __init__(self, values: Any, what: str = "The inputs") -> None:
+    def __init__(self, values: Any, what: str = "The inputs", axes: int = 2) -> None:
         self.array = as_array(values, what)
-        if self.array.ndim < 2:
+        if self.array.ndim < axes:
             raise InputError(
                 f"{what} have shape {self.array.shape}, but need an axis for the rows and one or more for the "
                 "features. For a single column, use reshape(-1, 1)."
@@ -87,7 +89,7 @@ class Array(Source):
         """A memory map travels to a worker as its place in the file."""
         array: Any = self.array
         if self._file is None or array.filename is None:
-            return Array, (np.asarray(array),)
+            return Array, (np.asarray(array), "", 1)
         mapped_from = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
         start = mapped_from + array.ctypes.data - np.frombuffer(self._file, np.uint8).ctypes.data
         return _reopen, (array.filename, array.shape, array.dtype, start, array.strides)
@@ -96,7 +98,7 @@ class Array(Source):
 def _reopen(path: str, shape: tuple[int, ...], dtype: np.dtype, start: int, strides: tuple[int, ...]) -> Array:
     whole = np.memmap(path, np.uint8, "r")
     first = whole[start : start + dtype.itemsize].view(dtype)
-    return Array(np.lib.stride_tricks.as_strided(first, shape, strides, subok=True, writeable=False))
+    return Array(np.lib.stride_tricks.as_strided(first, shape, strides, subok=True, writeable=False), axes=1)
 
 
 class Table(Source):
@@ -132,6 +134,12 @@ class Table(Source):
     def digest(self) -> str:
         hashes = pd.util.hash_pandas_object(self.frame, index=False).to_numpy()
         return hashlib.sha256(repr(list(self.frame.columns)).encode() + hashes.tobytes()).hexdigest()
+
+
+def by_name(header: Sequence[Any], wanted: Sequence[Any]) -> list[int] | slice:
+    """The positions that put columns in the wanted order, if they have just those names."""
+    have, need = list(map(str, header)), list(map(str, wanted))
+    return [have.index(name) for name in need] if have and sorted(have) == sorted(need) else slice(None)
 
 
 def _numeric(column: pd.Series) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from mlflow_xai.config import Options
+from mlflow_xai.config import Options, by_column
 from mlflow_xai.core import parameters
 from mlflow_xai.core.errors import InputError, Need, unknown
 from mlflow_xai.explainers.controls import CONTROLS
@@ -52,7 +52,7 @@ def choose_explainer(label: str, given: Any) -> Choice:
             "cannot name code: register the explainer, and give its name."
         )
     given = dict(given)
-    name, baseline = label, given.pop("baseline", given.pop("baselines", None))
+    name, baseline = label, by_column(given.pop("baseline", given.pop("baselines", None)))
     # Integrated gradients has a parameter named `method` too: its rule of integration.
     if not str(given.get("method", "riemann")).startswith(("riemann", "gausslegendre")):
         name = given.pop("method")

@@ -10,6 +10,7 @@ from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, Need, Skip, listing
 from mlflow_xai.core.results import Row
 from mlflow_xai.data.samples import Samples
+from mlflow_xai.data.sources import Table, by_name
 from mlflow_xai.engine.catalogue import Choice, choose_explainer
 from mlflow_xai.engine.subject import Subject
 from mlflow_xai.explainers.controls import CONTROLS
@@ -141,6 +142,8 @@ def make_plan(
         except Skip as skip:
             plan.skipped += [skip.row(name, choice.label) for name in metrics]
     for label, source in samples.attributions.items():
+        if isinstance(source, Table):
+            source = Table(source.frame.iloc[:, by_name(source.original_names, subject.features.columns)])
         for rows, parts in source.chunks():
             bad = ~np.all([np.isfinite(part).reshape(len(rows), -1).all(1) for part in parts], axis=0)
             if bad.any():

@@ -19,7 +19,7 @@ from mlflow_xai.data.outcomes import (
     position_of,
 )
 from mlflow_xai.data.samples import Samples
-from mlflow_xai.data.sources import Table
+from mlflow_xai.data.sources import Table, by_name
 
 
 def suggested_width(samples: Samples, options: Options) -> int | None:
@@ -37,7 +37,13 @@ def labelled(samples: Samples, options: Options, width: int | None, named: list[
 
     `width` is the model's number of classes, and `named` its own names for them.
     """
-    targets, stored = samples.targets, samples.predictions
+    headers = samples.headers
+    order = options.classes or named or headers.get("targets") or headers.get("predictions") or []
+    targets, stored = (
+        values if values is None or values.ndim == 1 else values[:, by_name(headers.get(part, []), order)]
+        for part, values in (("targets", samples.targets), ("predictions", samples.predictions))
+    )
+    named = named or (order if width is None and stored is not None and stored.ndim == 2 else None)
     if options.task != "classification":
         targets, stored = (None if values is None else one_column(values, options) for values in (targets, stored))
     if options.task == "regression":
@@ -47,7 +53,10 @@ def labelled(samples: Samples, options: Options, width: int | None, named: list[
     if stored is not None and scored:
         width = width or (2 if stored.ndim == 1 else stored.shape[1])
     elif stored is not None:
-        present = list(dict.fromkeys(present + pd.unique(stored).tolist()))
+        guessed = pd.unique(stored).tolist()
+        if present and not (options.classes or width):
+            _check_vocabulary(present, guessed)
+        present = list(dict.fromkeys(present + guessed))
     classes = [0, 1] if options.task == "multilabel" else options.classes or _classes(present, width, named, targets)
     if len(set(map(str, classes))) != len(classes) or len(classes) != (width or len(classes)):
         raise InputError(
@@ -66,6 +75,16 @@ def labelled(samples: Samples, options: Options, width: int | None, named: list[
     return with_logits(outcomes, logits, options)
 
 
+def _check_vocabulary(labels: list[Any], guessed: list[Any]) -> None:
+    """Predictions in other words than the labels would never be the favourable one, which looks like perfect parity."""
+    both = {*labels, *guessed}
+    if len(both) > len(labels) and not (both == {0, 1} or (len(both) == 2 and set(labels) <= set(guessed))):
+        raise InputError(
+            f"The predictions hold {listing(value for value in guessed if value not in labels)}, but the labels hold "
+            f"{listing(labels)}. Write both alike, give scores from 0 to 1, or list all classes in `classes`."
+        )
+
+
 def _classes(present: list[Any], width: int | None, named: list[Any] | None, targets: np.ndarray | None) -> list[Any]:
     if named and present and set(present) <= set(named):
         return named
@@ -75,10 +94,7 @@ def _classes(present: list[Any], width: int | None, named: list[Any] | None, tar
         return list(range(width or 2))
     if any(isinstance(label, float) and not label.is_integer() for label in present) and len(present) > 20:
         raise InputError("The labels are not classes. For numbers, set task='regression' or model_type='regressor'.")
-    kinds = {isinstance(label, str) for label in present}
-    if len(kinds) > 1:
-        raise InputError(f"The labels and predictions mix words and numbers: {listing(present)}. Give both one form.")
-    return sorted(present)
+    return sorted(present, key=lambda label: (isinstance(label, str), label))
 
 
 def with_logits(outcomes: Outcomes, scores: np.ndarray, options: Options) -> Outcomes:

@@ -49,12 +49,10 @@ class Subject:
         parts = [torch.from_numpy(part).to(self.device) for part in self.source.read(rows)]
         if self.text is not None:
             return self.text.embed(parts[0]).mT.contiguous()
-        found = [
-            tuple(part.movedim(-1, 1).shape[1:] if self.features.channels_last else part.shape[1:]) for part in parts
-        ]
-        if tuple(found) != self.features.shapes:
+        found = [tuple(part.shape[1:]) for part in parts]
+        if found != self.features.given:
             raise InputError(
-                f"Row {rows[0]} has shape {found}, but row 0 has {self.features.shapes}. Give all one size."
+                f"Row {rows[0]} has shape {found}, but row 0 has {self.features.given}. Give all one size."
             )
         return self.features.pack([part.to(self.dtype) for part in parts]).contiguous()
 
@@ -106,6 +104,8 @@ def with_model(model: Any, samples: Samples, options: Options, device: torch.dev
     source, pipeline = samples.inputs, model if is_pipeline(model) else None
     if source is None:
         raise InputError("There is a model but the data has no inputs. Give `inputs`, or pass None as the model.")
+    if options.image and not isinstance(source, ImageFiles):
+        raise InputError("`image` is for image files. Arrays reach the model as they are, so scale them yourself.")
     if pipeline and not pipeline.task.endswith(("text-classification", "sentiment-analysis", "image-classification")):
         raise InputError(f"A {pipeline.task} pipeline cannot be evaluated. Text and image classifiers can.")
     private = copy_of(pipeline.model if pipeline else model, device)

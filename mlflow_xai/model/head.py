@@ -1,6 +1,6 @@
 """Finds the logits in whatever a model returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal
 
@@ -12,6 +12,9 @@ from mlflow_xai.core.errors import InputError, listing, unknown
 from mlflow_xai.data.outcomes import chosen_output
 from mlflow_xai.model.calls import Call
 
+Form = Literal["logits", "probabilities", "log_probabilities"]
+Extremes = Callable[[str], Tensor]
+"""Gives an output's values when the model's last layer is made far stronger, and when it is also reversed."""
 SQUASHES = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid", "special_expit", "special_softmax"})
 
 
@@ -19,7 +22,7 @@ SQUASHES = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid", "speci
 class Head:
     output: str
     """Which of the model's outputs holds the prediction."""
-    form: Literal["logits", "probabilities", "log_probabilities"] = "logits"
+    form: Form = "logits"
     squash: int | None = None
     """The softmax or sigmoid whose input is the logits, counted from the end as a negative index."""
     separate: bool = False
@@ -57,7 +60,9 @@ def named_outputs(returned: Any, leaf: type = Tensor, path: str = "") -> dict[st
     return {name: value for found in inner for name, value in found.items()}
 
 
-def find_head(returned: Any, calls: Sequence[Call], rows: int, options: Options, labels: int | None) -> Head:
+def find_head(
+    returned: Any, calls: Sequence[Call], rows: int, options: Options, labels: int | None, extremes: Extremes
+) -> Head:
     """The head that fits a trial run. `labels` is the number of classes or findings that the data suggests."""
     output = _pick_output(named_outputs(returned), rows, options.output, labels)
     raw = named_outputs(returned)[output]
@@ -73,7 +78,8 @@ def find_head(returned: Any, calls: Sequence[Call], rows: int, options: Options,
         if logits is not None:
             return Head(output, squash=place, mix=_mix(logits, options))
     separate = values.shape[1] == 1 or options.task == "multilabel"
-    return Head(output, _form(raw, values, separate, tolerance), None, separate, _mix(values, options))
+    form = _separate_form(values, lambda: extremes(output)) if separate else _joint_form(values, tolerance)
+    return Head(output, form, None, separate, _mix(values, options))
 
 
 def _pick_output(outputs: dict[str, Tensor], rows: int, asked: str | None, labels: int | None) -> str:
@@ -113,23 +119,24 @@ def _logits_behind(call: Call, values: Tensor, tolerance: float) -> Tensor | Non
     return None
 
 
-def _form(raw: Tensor, values: Tensor, separate: bool, tolerance: float) -> Any:
-    """Reads the form off the values, where the last operation is out of sight, as it is in TorchScript."""
-    if not separate:
-        if values.min() >= 0 and (values.sum(1) - 1).abs().max() < tolerance:
-            return "probabilities"
-        return "log_probabilities" if values.logsumexp(1).abs().max() < tolerance else "logits"
-    step: Any = raw.grad_fn
-    for _ in range(8):
-        name = type(step).__name__
-        if "Sigmoid" in name or "Softmax" in name:
-            if values.min() >= 0 and values.max() <= 1:
-                return "probabilities"
-            return "log_probabilities" if "Log" in name else "logits"
-        if not any(word in name for word in ("View", "Squeeze", "Select", "Slice", "Clamp", "Copy", "Mean", "Stack")):
-            break
-        step = step.next_functions[0][0]
+def _joint_form(values: Tensor, tolerance: float) -> Form:
+    """Reads the form off the values, where the softmax is written by hand or is out of sight in TorchScript."""
+    if values.min() >= 0 and (values.sum(1) - 1).abs().max() < tolerance:
+        return "probabilities"
+    return "log_probabilities" if values.logsumexp(1).abs().max() < tolerance else "logits"
+
+
+def _separate_form(values: Tensor, extremes: Callable[[], Tensor]) -> Form:
+    """A logit may happen to lie between 0 and 1, but only a probability stays there whatever the last layer says."""
+    ranges: dict[Form, tuple[float, float]] = {"probabilities": (0, 1), "log_probabilities": (-torch.inf, 0)}
+    for form, (low, high) in ranges.items():
+        if _within(values, low, high) and _within(extremes(), low, high):
+            return form
     return "logits"
+
+
+def _within(values: Tensor, low: float, high: float) -> bool:
+    return not ((values < low) | (values > high)).any()
 
 
 def _mix(logits: Tensor, options: Options) -> Tensor | None:

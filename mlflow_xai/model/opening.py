@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from mlflow_xai.core.errors import InputError, first_line
 from mlflow_xai.core.features import Features
 from mlflow_xai.model import exported
 from mlflow_xai.model.calls import Call, Watch
-from mlflow_xai.model.head import SQUASHES, find_head
+from mlflow_xai.model.head import SQUASHES, find_head, named_outputs
 from mlflow_xai.model.model import FREE_THE_BATCH, Model
 from mlflow_xai.model.network import RECURRENT, Calling, Meter, Network, agree, padded
 
+_STRONGER = 1024
 _IN_EVAL_MODE = "Call model.eval() before you log it."
 
 
@@ -93,7 +95,9 @@ def open_model(
     else:
         assert failure is not None
         raise InputError(_misfit(features, first_line(failure))) from failure
-    head = find_head(returned, calls, len(trial), options, labels)
+    hidden = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    stack = _stack(module, calls, hidden)
+    head = find_head(returned, calls, len(trial), options, labels, partial(_extremes, module, calling, trial, stack))
     if head.form != "logits" and head.mix is None:
         source.notes.append(
             "The model's logits are hidden behind its probabilities, so f is the log-probability. Log a model that "
@@ -113,9 +117,7 @@ def open_model(
         if not any(name.startswith(tuple(RECURRENT)) for name in operations):
             plain, graph = _thaw(plain, graph, probe, scores)
     made = {id(c.result.untyped_storage()): c.result.nbytes for c in calls if isinstance(c.result, Tensor)}
-    hidden = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     footprint = max(sum(made.values()) / trial.numel(), probe.element_size() * (64 if hidden else 8))
-    stack = _stack(module, calls, hidden)
     return Model(plain, probe, scores.shape[1], options.threshold, footprint, stack, frozenset(operations), graph)
 
 
@@ -123,7 +125,7 @@ def _attempts(source: Copy, features: Features, whole: Sequence[bool]) -> Iterat
     if source.graph is not None:
         examples, rows = exported.placeholders(source.graph), exported.frozen_rows(source.graph)
         takes = [tuple(side if isinstance(side, int) else -1 for side in example.shape[1:]) for example in examples]
-        given = [tuple(part.shape[1:]) for part in features.unpack(torch.empty(0, *features.shape))]
+        given = features.given
         if [len(shape) for shape in takes] != [len(shape) for shape in given] or any(
             side not in (-1, have) for pair in zip(takes, given) for side, have in zip(*pair)
         ):
@@ -148,8 +150,25 @@ def _try(module: nn.Module, calling: Calling, trial: Tensor) -> tuple[Any, list[
     return returned, watch.calls, versions != [argument._version for argument in arguments]
 
 
+def _extremes(module: nn.Module, calling: Calling, trial: Tensor, stack: list[list[str]], output: str) -> Tensor:
+    def run(inputs: Tensor) -> Tensor:
+        return named_outputs(module(*calling.arguments(inputs)))[output]
+
+    usual, parameters = run(trial), dict(module.named_parameters())
+    for layer in reversed(stack):
+        kept, found = {name: parameters[name].clone() for name in layer}, []
+        for factor in (_STRONGER, -_STRONGER, 1):
+            for name, values in kept.items():
+                parameters[name].data.copy_(values * factor)
+            found += [run(trial)] if factor != 1 else []
+        if any(not torch.equal(values, usual) for values in found):
+            return torch.stack(found)
+    # No layer moves the output, so the inputs must. One that nothing moves shows no bound, and passes for a logit.
+    return usual.new_tensor(torch.inf) if stack else torch.stack([run(trial * sign * _STRONGER) for sign in (1, -1)])
+
+
 def _misfit(features: Features, cause: str) -> str:
-    shapes = ", ".join(str(tuple(part.shape[1:])) for part in features.unpack(torch.empty(0, *features.shape)))
+    shapes = ", ".join(map(str, features.given))
     if features.channels_last:
         remedy = "The data is channels-last; if the model takes channels first, pass inputs.transpose(0, 3, 1, 2)."
     elif features.kind == "table":
@@ -172,7 +191,7 @@ def _row_by_row(network: Network, probe: Tensor, scores: Tensor, tolerance: floa
     if not agree(torch.cat([network(probe[:-1]), alone]) if len(probe) > 1 else alone, scores, tolerance):
         raise InputError(
             "The model's output for a row changes from call to call, or with the other rows in its batch. Look for "
-            f"dropout, noise or batch statistics that stay on. {_IN_EVAL_MODE}"
+            f"dropout, noise or batch statistics that stay on, or dynamic quantisation. {_IN_EVAL_MODE}"
         )
     return network
 

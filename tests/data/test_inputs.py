@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy import sparse
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 
@@ -206,3 +207,15 @@ TABLE = pd.DataFrame(zoo.normal(8, 6), columns=list("abcdef"))
 def test_bad_input_gets_an_error_that_names_the_cause(data, options, message):
     with pytest.raises(mlflow_xai.InputError, match=message):
         zoo.evaluate(zoo.mlp(), data(), **options)
+
+
+def test_columns_are_matched_by_name_and_a_sparse_table_is_a_table():
+    def scored(order):
+        scores = pd.DataFrame(np.eye(3)[LABELS], columns=list("xyz"))[list("xyz")[::order]]
+        maps, labels = TABLE.iloc[:, ::order] ** 3, np.array(list("xyz"))[LABELS]
+        data = mlflow_xai.dataset(TABLE, labels, attributions={"a": maps}, predictions=scores)
+        assert zoo.evaluate(None, data).metrics["model/accuracy"] == 1
+        return zoo.evaluate(zoo.mlp(), data, baseline=TABLE.max()[::order], classes=list("xyz")).metrics
+
+    assert scored(1) == scored(-1)
+    assert zoo.evaluate(zoo.mlp(), sparse.csr_matrix(TABLE)).metrics == zoo.evaluate(zoo.mlp(), TABLE).metrics

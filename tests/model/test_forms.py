@@ -47,6 +47,8 @@ ENDINGS = {
     "one logit": (2, lambda z: odds(z)[:, None]),
     "one squeezed logit": (2, lambda z: odds(z).squeeze()),
     "one probability": (2, lambda z: odds(z).sigmoid()),
+    "a sigmoid by hand": (2, lambda z: 1 / (1 + torch.exp(-odds(z)))),
+    "a log-sigmoid by hand": (2, lambda z: -torch.log1p(torch.exp(-odds(z)))),
     "two probabilities": (2, lambda z: z.softmax(1)),
     "the second probability": (2, lambda z: z.softmax(1)[:, 1]),
     "two by hand": (2, lambda z: torch.stack([1 - odds(z).sigmoid(), odds(z).sigmoid()], 1)),
@@ -58,7 +60,7 @@ ENDINGS = {
 def test_each_kind_of_output_scores_as_the_logits_do(form, exported):
     classes, ending = ENDINGS[form]
     data, model = mlflow_xai.dataset(X, np.arange(12) % classes), Ending(zoo.mlp(classes), ending).eval()
-    options = {"explainers": ["integrated_gradients", "deeplift"]}
+    options = {"explainers": ["integrated_gradients", "saliency" if "sigmoid by hand" in form else "deeplift"]}
     expected, found = (
         zoo.evaluate(m, data, **options) for m in (zoo.mlp(classes), zoo.pt2(model, X) if exported else model)
     )
@@ -153,6 +155,22 @@ def test_a_model_of_several_inputs_is_explained_in_each(exported):
     assert results.metrics["xai/completeness/integrated_gradients"] < 0.05
     assert set(results.skipped["explainer"]) == {"gradcam"}
     assert "data:image/png" in results._repr_html_()
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_table_that_is_split_over_several_inputs_scores_as_the_whole(exported):
+    class Split(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = zoo.mlp()
+
+        def forward(self, first, second, last):
+            return self.model(torch.cat([first, second, last[:, None]], 1))
+
+    parts = X[:, :3], X[:, 3:5], X[:, 5]
+    found = zoo.evaluate(zoo.pt2(Split().eval(), *parts) if exported else Split(), mlflow_xai.dataset(parts))
+    zoo.assert_same_scores(found, zoo.evaluate(zoo.mlp(), X))
+    assert "data:image" in found._repr_html_()
 
 
 class Sequence(nn.Module):
