@@ -36,6 +36,7 @@ with mlflow.start_run(run_name="gunpoint"):
         fitting.log(model, train[:, None, 1:]),
         mlflow_xai.dataset(test[:, None, 1:], test[:, 0]),
         classes=[1, 2],
+        baseline="blur",  # the mean would put steps into a smooth curve
         explainers=["integrated_gradients", "deeplift", "gradcam", "occlusion"],
         max_samples=64,
     )

@@ -62,7 +62,7 @@ class Comparison:
             before, after = _unprefixed(first), _unprefixed(results)
             found = dict([*_explanations(first, results), *_fairness(first, results, before, after)])
             judged = [row for row in found.values() if "gain" in row]
-            for row, p_value in zip(judged, holm([row["p_value"] for row in judged])):
+            for row, p_value in zip(judged, holm([row.get("p_of_gain", row["p_value"]) for row in judged])):
                 row["verdict"] = verdict(row["gain"], p_value, NO_CHANGE)
             for name in (name for name in before if name in after):
                 row = {"run": run, "key": first.record["options"]["metric_prefix"] + name, "verdict": ""}
@@ -159,16 +159,18 @@ def _fairness(
         both = [found.get(attribute, {}).get(metric) for found in draws]
         if name not in before or name not in after or both[0] is None or both[1] is None:
             continue
-        difference = after[name] - before[name]
-        changes = both[1] - both[0]
-        changes += difference - np.median(changes)
-        low, high = interval(np.array(difference), changes)
-        beyond = min((changes <= 0).sum(), (changes >= 0).sum())
-        # Past the last draw, the normal tail goes on, so that a plain change survives the correction for many rows.
-        p_value = min(1, 2 * beyond / len(changes)) or math.erfc(abs(difference) / changes.std() / math.sqrt(2))
-        gain = (
-            difference
-            if metric == "accuracy"
-            else FAIRNESS[metric].unfairness(before[name]) - FAIRNESS[metric].unfairness(after[name])
+        # Each run's draws are centred on its value, which the draws of a largest gap would lie above.
+        old, new = (found - np.median(found) + value for found, value in zip(both, (before[name], after[name])))
+        low, high = interval(np.array(after[name] - before[name]), new - old)
+        gains = (
+            new - old if metric == "accuracy" else FAIRNESS[metric].unfairness(old) - FAIRNESS[metric].unfairness(new)
         )
-        yield name, {"ci_low": float(low), "ci_high": float(high), "p_value": p_value, "gain": gain}
+        row = {"ci_low": float(low), "ci_high": float(high), "p_value": _p_value(new - old)}
+        # A gap that changes its sign has changed, but may be no nearer to parity.
+        yield name, row | {"gain": np.median(gains), "p_of_gain": max(row["p_value"], _p_value(gains))}
+
+
+def _p_value(draws: np.ndarray) -> float:
+    """Past the last draw the normal tail goes on, so that a plain change survives the correction for many rows."""
+    beyond = min((draws <= 0).mean(), (draws >= 0).mean())
+    return float(min(1, 2 * beyond)) or math.erfc(abs(np.median(draws)) / draws.std() / math.sqrt(2))

@@ -36,6 +36,12 @@ def test_scores_are_paired_by_sample_and_fairness_is_judged_by_its_distance_from
     assert comparison.html().count("<img") >= 3
 
 
+def test_a_gap_that_only_changes_its_sign_is_no_better(store):
+    runs = [logged(zoo.linear([3, 0, 0, 0, 0, 3 * sign], bias=-1.5 * sign), metrics="fairness") for sign in (1, -1)]
+    row = mlflow_xai.compare(runs).table.set_index("key").loc["fairness/sex/statistical_parity_difference"]
+    assert (row["p_value"] < 1e-6, row["verdict"]) == (True, "no clear change")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

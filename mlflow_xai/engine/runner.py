@@ -84,6 +84,8 @@ class Evaluation:
             )
         else:
             self.outcomes = predictions.foreign(model, samples, options)
+        own_names = class_names(model) if options.task == "classification" and not options.classes else None
+        self.shown_classes = own_names if len(own_names or ()) > 1 else self.outcomes.classes
         self.favorable = None
         if options.favorable_label is not None and self.outcomes.classes:
             self.favorable = position_of(options.favorable_label, self.outcomes.classes, "favorable_label")
@@ -163,7 +165,7 @@ class Evaluation:
         if self.job and plan.tasks:
             summary = Summary(self.job, gathered, self.samples)
             found |= {"summary": summary.table(), "poolings": summary.poolings()} | summary.totals()
-            found["heatmaps"], pictures = summary.heatmaps(self.outcomes)
+            found["heatmaps"], pictures = summary.heatmaps(self.outcomes, self.shown_classes)
             found["explanation_groups"] = groups.explanations_by_group(summary, self.attributes, tables)
             results, skipped = Results({}, summary.scores, pictures), skipped + summary.skipped
             metrics |= summary.metrics

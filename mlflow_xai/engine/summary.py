@@ -118,8 +118,8 @@ class Summary:
             for name, values in columns.items()
         ]
 
-    def heatmaps(self, outcomes: Outcomes) -> tuple[list[Row], dict[str, Any]]:
-        """The index of the heatmaps, and their pictures by file name."""
+    def heatmaps(self, outcomes: Outcomes, names: list[Any] | None) -> tuple[list[Row], dict[str, Any]]:
+        """The index of the heatmaps, and their pictures by file name. `names` are the classes as they are shown."""
         job, kept = self.job, {row: found for done in self.gathered.batches for row, found in done.pictures.items()}
         if not kept:
             return [], {}
@@ -137,10 +137,10 @@ class Summary:
             for place, row in enumerate((row for row in roles if roles[row] == role), start=1):
                 sample = row if self.samples.ids is None else self.samples.ids[row]
                 entry: Row = {"file": f"{role}-{place}-sample-{safe(sample)}.png", "sample": sample, "role": role}
-                if outcomes.classes and outcomes.truth is not None:
-                    entry["label"] = outcomes.classes[outcomes.truth[row]]
-                if outcomes.classes and job.subject.model:
-                    entry["explained"] = outcomes.classes[targets[row]]
+                if names and outcomes.truth is not None:
+                    entry["label"] = names[outcomes.truth[row]]
+                if names and job.subject.model:
+                    entry["explained"] = names[targets[row]]
                 index.append(entry | {"lead": lead})
                 pictures[entry["file"]] = kept[row]
         return index, pictures

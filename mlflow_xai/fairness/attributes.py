@@ -119,10 +119,10 @@ def _binned(name: str, values: pd.Categorical, edges: list[float]) -> pd.Categor
     if np.isnan(numbers).any():
         raise InputError(f"`bins` need numbers, but {name!r} holds {listing(values.categories[np.isnan(numbers)])}.")
     shown = [_shown(edge) for edge in edges]
-    inner = [f"[{low}, {high})" for low, high in pairwise(shown)]
+    inner = [f"{low} to under {high}" for low, high in pairwise(shown)]
     places = np.searchsorted(edges, numbers, side="right")
     if inner:
-        inner[-1] = f"{inner[-1][:-1]}]"
+        inner[-1] = f"{shown[-2]} to {shown[-1]}"
         places[numbers == edges[-1]] -= 1
     names = [f"below {shown[0]}", *inner, f"above {shown[-1]}" if inner else f"{shown[0]} and above"]
     return pd.Categorical.from_codes(np.append(places, -1)[values.codes], names).remove_unused_categories()

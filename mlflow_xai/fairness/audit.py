@@ -157,12 +157,10 @@ class Audit:
     def _gap(self, name: str) -> Gap:
         metric = FAIRNESS[name]
         if name != THEIL:
-            return gap(
-                metric.form,
-                [self.rates[rate] for rate in metric.rates],
-                self.sets_gaps,
-                metric.pair(self.attribute.pair),
-            )
+            rates = [self.rates[rate] for rate in metric.rates]
+            found = gap(metric.form, rates, self.sets_gaps, metric.pair(self.attribute.pair))
+            bounded = name in CLASSIFICATION and metric.form == "difference"
+            return found._replace(ci_high=min(found.ci_high, 1)) if bounded else found
         assert self.counts is not None
         value = counts.theil_index(self.counts.weights.sum(0))
         if self.population.clusters is None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from mlflow_xai.fairness.gaps import Form, Pair
 
 
@@ -19,9 +21,9 @@ class GapMetric:
     def pair(self, pair: Pair) -> Pair:
         return pair if self.signed else None
 
-    def unfairness(self, value: float) -> float:
+    def unfairness(self, values: np.ndarray) -> np.ndarray:
         """The distance from parity. A ratio and its inverse are equally far."""
-        return abs(self.parity - (1 / value if self.form == "ratio" and value > 1 else value))
+        return np.abs(self.parity - (values / values.clip(min=1) ** 2 if self.form == "ratio" else values))
 
 
 THEIL = "theil_index"

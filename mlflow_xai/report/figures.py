@@ -114,7 +114,7 @@ def bars(title: str, labels: Sequence[str], colours: Sequence[str], panels: Sequ
             shown = number(found) if given[0] is not None or given[1] is None else ""
             axes.text(end + 0.02 * room, place, shown, va="center", size=8, color="#4a5158")
         axes.set(xlim=(least * 1.05, ends.max() + 0.3 * room), ylim=(len(labels) - 0.4, -0.6), yticks=[])
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(4, prune="upper"))
         axes.spines["left"].set_position("zero")
         _heading(axes, panel.title, panel.subtitle)
         if axes.get_position().x0 == all_axes[0].get_position().x0:

@@ -8,8 +8,6 @@ import torch
 from captum import attr
 
 import mlflow_xai
-from mlflow_xai.explainers.registry import METHODS
-from mlflow_xai.metrics.registry import METRICS
 from tests import zoo
 
 

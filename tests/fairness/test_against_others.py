@@ -176,10 +176,10 @@ def test_bins_lose_no_row_and_crossings_and_slices_equal_audits_by_hand():
     options = {"bins": {"age": [0, 20, 60]}, "intersect": ["g", "age"], "slice_by": "age", "favorable_label": 1}
     results = zoo.evaluate(None, frame, targets="y", predictions="p", sensitive=["g", "age"], **options)
     sizes = results.groups.query("attribute == 'age'").set_index("group")["n"].to_dict()
-    assert sizes == {"below 0": 113, "[0, 20)": 339, "[20, 60]": 224, "above 60": 112, "missing": 112}
+    assert sizes == {"below 0": 113, "0 to under 20": 339, "20 to 60": 224, "above 60": 112, "missing": 112}
     assert results.groups.query("attribute == 'g x age'")["n"].sum() == 900
     young = (age >= 0) & (age < 20)
-    sliced = results.fairness.query("of == 'g' and slice == '[0, 20)'").set_index("metric")
+    sliced = results.fairness.query("of == 'g' and slice == '0 to under 20'").set_index("metric")
     assert (
         sliced["value"].to_dict()
         == values(audit(truth[young], guess[young], groups[young], favorable_label=1)).to_dict()

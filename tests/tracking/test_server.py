@@ -52,9 +52,10 @@ def page():
         pytest.skip("There is no Chromium.")
     with playwright.sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=BROWSER, args=QUIET).new_page(
-            viewport={"width": 1500, "height": 950}
+            viewport={"width": 2400, "height": 950}
         )
         page.set_default_timeout(60_000)
+        page.route("**/assistant/**", lambda route: route.abort())  # it would look for a language model
         yield page
 
 
@@ -82,7 +83,7 @@ def test_mlflows_ui_shows_the_metrics_the_table_the_heatmaps_and_the_report(serv
     def column():
         page.get_by_role("button", name="Columns").click()
         page.get_by_placeholder("Search columns").fill(KEY)
-        page.get_by_role("tree").get_by_text(KEY).click()
+        page.get_by_role("dialog").get_by_text(KEY).click()
         page.keyboard.press("Escape")
         return page.get_by_role("gridcell").filter(has_text=f"{server.get_run(runs[1]).data.metrics[KEY]:.6f}"[:5])
 
@@ -100,7 +101,7 @@ def test_mlflows_ui_shows_the_metrics_the_table_the_heatmaps_and_the_report(serv
     shows(
         "heatmap",
         f"{artifacts}/heatmaps/{heatmap}",
-        lambda: page.locator("img[src^='data:image/png'], img[src^='blob:']"),
+        lambda: page.get_by_role("img", name=heatmap),
     )
     shows(
         "report",
