@@ -71,7 +71,7 @@ def evaluate(model: Any, data: Any, **options: Any) -> Results:
     """
     parsed = parse(options)
     samples = as_samples(data, parsed)
-    return run(_as_model(model), samples, parsed)
+    return run(*fitted(model, samples, parsed))
 
 
 def explain(model: Any, inputs: Any, explainer: Any, *, target: Any = None, **parameters: Any) -> Any:
@@ -89,7 +89,8 @@ def explain(model: Any, inputs: Any, explainer: Any, *, target: Any = None, **pa
     """
     from mlflow_xai.engine.explain import attributions
 
-    return attributions(_as_model(model), as_samples(inputs, Options()), explainer, target, parameters)
+    module, samples, _ = fitted(model, as_samples(inputs, Options()), Options())
+    return attributions(module, samples, explainer, target, parameters)
 
 
 def log(results: Results, *, run_id: str | None = None, model_id: str | None = None) -> str:
@@ -150,9 +151,19 @@ def as_samples(data: Any, options: Options) -> Samples:
     return read_data(Path(data), options) if isinstance(data, str | os.PathLike) else gather(data)
 
 
-def _as_model(model: Any) -> Any:
-    if not isinstance(model, str | os.PathLike) and not hasattr(model, "get_raw_model"):
-        return model
-    from mlflow_xai.tracking import models
+def fitted(model: Any, samples: Samples, options: Options) -> tuple[Any, Samples, Options]:
+    """The module behind a URI or a pyfunc, and the samples with their columns put to use.
 
-    return models.unwrap(models.load(str(model))[0] if isinstance(model, str | os.PathLike) else model)
+    Where the model's signature names its columns, they are taken in that order, as MLflow's own `predict` does.
+    """
+    from mlflow_xai.data.samples import with_columns
+
+    if "mlflow" in sys.modules or isinstance(model, str | os.PathLike):
+        from mlflow_xai.tracking import models
+
+        model = models.load(str(model))[0] if isinstance(model, str | os.PathLike) else model
+        named = models.signature_columns(model)
+        if named and not options.inputs and samples.frame is not None and set(named) <= set(samples.frame.columns):
+            options = options.model_copy(update={"inputs": named})
+        model = models.unwrap(model)
+    return model, with_columns(samples, options), options

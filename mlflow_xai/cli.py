@@ -69,7 +69,6 @@ def evaluate(
     """
     from mlflow_xai.config import parse
     from mlflow_xai.data.files import parse_yaml, read_config, read_data
-    from mlflow_xai.data.samples import with_columns
     from mlflow_xai.gate import Requirement
 
     requirements = [Requirement.parse(text) for text in require]
@@ -79,15 +78,16 @@ def evaluate(
             raise InputError(f"--option takes NAME=VALUE, but was given {name!r}.")
         given[name.strip()] = parse_yaml(value, f"The value of {name}")
     options = parse(given)
-    samples = with_columns(read_data(data, options), options)
+    samples = read_data(data, options)
 
     from mlflow_xai import api
     from mlflow_xai.tracking import models, runs
     from mlflow_xai.tracking.dataset import XaiDataset
 
     loaded, model_id = (None, None) if model.lower() == "none" else models.load(model)
+    module, samples, options = api.fitted(loaded, samples, options)
     runs.use_experiment(experiment)
-    results = api.run(models.unwrap(loaded), samples, options, show_table=False)
+    results = api.run(module, samples, options, show_table=False)
     click.echo(results)
     run_id = runs.log_to_run(results, None, run_name, model_id, XaiDataset(samples))
     click.echo(f"\nLogged to run {run_id}.")

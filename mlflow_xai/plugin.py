@@ -70,7 +70,7 @@ def _evaluate(
 ) -> Any:
     from mlflow_xai import api
     from mlflow_xai.config import parse
-    from mlflow_xai.tracking import models, runs
+    from mlflow_xai.tracking import runs
     from mlflow_xai.tracking.dataset import samples_of
 
     model, named = given.get("model"), given.get("predictions")
@@ -78,7 +78,7 @@ def _evaluate(
         config = {"predictions" if named in dataset.feature_names else "output": named} | config
     options = parse({"task": _TASKS[model_type]} | config)
     unused = [name for name in ("extra_metrics", "custom_artifacts") if given.get(name)]
-    results = api.run(models.unwrap(model), samples_of(dataset), options)
+    results = api.run(*api.fitted(model, samples_of(dataset), options))
     if unused and alone:
         note = f"The xai evaluator does not run {' or '.join(unused)}. "
         note += "Add 'default' to `evaluators`, or use `mlflow_xai.metric`."

@@ -131,7 +131,7 @@ def with_columns(samples: Samples, options: Options) -> Samples:
     roles = {role: getattr(options, role) for role in COLUMN_OPTIONS if getattr(options, role) is not None}
     frame = samples.frame if wanted or roles or options.inputs else None
     known = [] if frame is None else list(frame.columns)
-    # A stored config names the columns that an earlier step has taken out already.
+    # The options may name an archive's arrays, or the columns that `dataset` has taken out already.
     roles = {role: column for role, column in roles.items() if column in known or getattr(samples, role) is None}
     for column in [*wanted, *roles.values(), *(options.inputs or [] if frame is not None else [])]:
         if column not in known:

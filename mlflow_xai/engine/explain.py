@@ -10,7 +10,7 @@ from torch import Tensor
 from mlflow_xai.config import parse
 from mlflow_xai.core.errors import InputError
 from mlflow_xai.core.isolation import isolated
-from mlflow_xai.data.samples import Samples, with_columns
+from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine import catalogue, predictions
 from mlflow_xai.engine.plan import NO_MODEL, admitted, trial
 from mlflow_xai.engine.runner import class_names
@@ -40,7 +40,6 @@ def attributions(model: Any, samples: Samples, explainer: Any, target: Any, para
         )
     else:
         choice = catalogue.choose_explainer(explainer, parameters)
-    samples = with_columns(samples, options)
     if not is_torch(model):
         raise NO_MODEL
     with isolated():

@@ -17,7 +17,7 @@ from mlflow_xai.core.errors import InputError, Need
 from mlflow_xai.core.isolation import isolated
 from mlflow_xai.core.results import FORMAT_VERSION, Results, Row, plain
 from mlflow_xai.data.outcomes import Outcomes, position_of
-from mlflow_xai.data.samples import Samples, with_columns
+from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine import catalogue, groups, predictions
 from mlflow_xai.engine.cache import Cache
 from mlflow_xai.engine.cluster import require_ray
@@ -65,7 +65,7 @@ class Evaluation:
         self.deadline = options.time_budget and time.monotonic() + options.time_budget
         self.options, self.wanted = options, catalogue.choose_metrics(options)
         choices = [catalogue.choose_explainer(label, given) for label, given in (options.explainers or {}).items()]
-        self.samples = samples = with_columns(samples, options)
+        self.samples = samples
         self.attributes = attributes(samples.sensitive, options)
         remote = bool(options.workers or options.ray_address) and require_ray()
         device = torch.device("cpu") if remote else choose_device(options.device)

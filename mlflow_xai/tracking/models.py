@@ -41,3 +41,9 @@ def is_pytorch(model: Any) -> bool:
     return torch is not None and any(
         isinstance(found, torch.nn.Module) for found in (model, getattr(model, "model", None))
     )
+
+
+def signature_columns(model: Any) -> list[str]:
+    """The columns that a pyfunc's signature names, in its order."""
+    schema = model.metadata.get_input_schema() if hasattr(model, "get_raw_model") else None
+    return list(map(str, schema.input_names())) if schema and schema.has_input_names() else []

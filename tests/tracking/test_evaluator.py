@@ -86,6 +86,12 @@ def test_a_module_an_array_and_a_config_that_is_not_nested_work(store):
     assert result.metrics == zoo.evaluate(zoo.mlp(2), FRAME, targets="label", **QUICK).metrics
 
 
+def test_columns_are_taken_in_the_order_of_the_models_signature(store):
+    signature = mlflow.models.infer_signature(FRAME.drop(columns="label"))
+    uri = zoo.log_model(zoo.mlp(2), X, serialization_format="pickle", signature=signature).model_uri
+    assert run(uri, FRAME.iloc[:, ::-1].assign(note="text"), **QUICK).metrics == run(uri, **QUICK).metrics
+
+
 def test_a_run_reopens_whole_and_its_config_reproduces_it(store):
     data = zoo.image_data(8, sensitive={"g": list("aabb") * 2}, ids=list("stuvwxyz"), clusters=np.arange(8) // 2)
     options = {
