@@ -17,7 +17,7 @@ import torch
 import mlflow_xai
 from benchmarks import audits, models
 from benchmarks.peers import Peer
-from benchmarks.timing import fastest, header, inside_the_model, row, times
+from benchmarks.timing import fastest, header, in_turns, inside_the_model, row, times
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPLAINERS = ["saliency", "input_x_gradient"]
@@ -37,7 +37,7 @@ OPTIONS = {
     "baseline": 0,
     "progress": False,
 }
-ROWS = {"table": (256, 4096), "small CNN": (64, 512), "ResNet-18": (16,)}
+ROWS = {"table": (256, 4096), "small CNN": (64, 512), "ResNet-18": (8,)}
 BATCHES = {"table": (256, 4096), "small CNN": (64, 256), "ResNet-18": (8,)}
 STEPS = {"table": 15, "small CNN": 14, "ResNet-18": 21}  # Quantus needs steps that divide the input
 if DEVICE == "cuda":
@@ -85,10 +85,8 @@ def suite():
         for rows in sizes:
             model, inputs = models.make(kind, rows)
             peers = [partial(Peer(model, inputs, batch, DEVICE).quantus, EXPLAINERS, SUITE) for batch in BATCHES[kind]]
-            slow, theirs = fastest(*peers)
-            (eager, results), (logged, exported) = (
-                fastest(partial(ours, m, inputs)) for m in (model, models.pt2(model, inputs))
-            )
+            forms = [[partial(ours, form, inputs)] for form in (model, models.pt2(model, inputs))]
+            (slow, theirs), (eager, results), (logged, exported) = in_turns(peers, *forms)
             for found in (results, exported):
                 check(found, theirs, kind != "ResNet-18")
             row(kind, rows, slow, eager, times(slow / eager), logged, bare(model, inputs, 21, 12, BATCHES[kind][-1]))
@@ -130,7 +128,7 @@ def single():
 def sensitivity():
     header("Both sensitivities for two explainers", "Model", "Rows", "captum.metrics", "Ours", "Ratio")
     for kind, sizes in ROWS.items():
-        model, inputs = models.make(kind, sizes[-1] // (2 if kind == "ResNet-18" else 1))
+        model, inputs = models.make(kind, sizes[-1])
         peers = [
             partial(Peer(model, inputs, batch, DEVICE).captum_sensitivities, EXPLAINERS) for batch in BATCHES[kind]
         ]
@@ -218,7 +216,7 @@ def interfaces():
         mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
         Path("config.yaml").write_text(json.dumps(OPTIONS))
         for kind, sizes in ROWS.items():
-            model, inputs = models.make(kind, sizes[-1] // (4 if kind == "ResNet-18" else 1))
+            model, inputs = models.make(kind, sizes[-1] // (2 if kind == "ResNet-18" else 1))
             labels = np.zeros(len(inputs), dtype=int)
             np.savez("data.npz", inputs=inputs, targets=labels)
             with mlflow.start_run():

@@ -25,6 +25,12 @@ def fastest(*works, seconds=3.0, most=7):
     return best
 
 
+def in_turns(*sides, rounds=2):
+    """`fastest` for each side's ways. The sides take turns, because a shared machine's speed drifts."""
+    timed = [[fastest(*works, seconds=1) for works in sides] for _ in range(rounds)]
+    return [min(side, key=lambda found: found[0]) for side in zip(*timed)]
+
+
 @contextmanager
 def inside_the_model():
     """Gives a list whose one entry is the time in forward and backward passes so far."""

@@ -196,7 +196,8 @@ def _check_row_order(parts: dict[str, Any]) -> None:
         if isinstance(values, pd.Series | pd.DataFrame)
     ]
     for (first, ours), (second, theirs) in itertools.combinations(indexes, 2):
-        if len(ours) == len(theirs) and not ours.equals(theirs) and ours.isin(theirs).all():
+        alike = (len(ours), ours.nlevels) == (len(theirs), theirs.nlevels)
+        if alike and not ours.equals(theirs) and ours.isin(theirs).all() and theirs.isin(ours).all():
             raise InputError(
                 f"`{first}` and `{second}` have the same row labels in another order. Align them with .loc, or pass "
                 ".to_numpy() to match them by position."

@@ -78,7 +78,8 @@ def labelled(samples: Samples, options: Options, width: int | None, named: list[
 def _check_vocabulary(labels: list[Any], guessed: list[Any]) -> None:
     """Predictions in other words than the labels would never be the favourable one, which looks like perfect parity."""
     both = {*labels, *guessed}
-    if len(both) > len(labels) and not (both == {0, 1} or (len(both) == 2 and set(labels) <= set(guessed))):
+    a_rare_class = set(labels) <= set(guessed) and len(labels) != 2 and len(both) <= 2 * len(labels)
+    if len(both) > len(labels) and both != {0, 1} and not a_rare_class:
         raise InputError(
             f"The predictions hold {listing(value for value in guessed if value not in labels)}, but the labels hold "
             f"{listing(labels)}. Write both alike, give scores from 0 to 1, or list all classes in `classes`."
