@@ -15,10 +15,9 @@ _TURN = threading.RLock()
 
 
 @contextmanager
-def kept_generators() -> Iterator[None]:
-    """Restores the global generators of Python, NumPy and torch on the way out."""
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with _TURN, torch.random.fork_rng(gpus, device_type="cuda"):
+def kept_generators(gpus: int = 0) -> Iterator[None]:
+    """Restores the global generators of Python, NumPy and torch, and of so many GPUs, on the way out."""
+    with _TURN, torch.random.fork_rng(range(gpus), device_type="cuda"):
         python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
             yield
@@ -30,7 +29,8 @@ def kept_generators() -> Iterator[None]:
 @contextmanager
 def isolated() -> Iterator[None]:
     """The engine's surroundings: full float32 on a GPU, gradients only where asked for, and a quiet Captum."""
-    with kept_generators(), warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    with kept_generators(gpus), warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
         warnings.filterwarnings("ignore", r"Setting (forward, )?backward hooks|Input Tensor \d+ did not already")
         with _without_tf32():
             yield

@@ -44,10 +44,9 @@ def profile(chunks: Chunks, features: Features) -> Profile:
             count = torch.full_like(mean, values.shape[1])
             ends = ((values == low[:, None]) | (values == high[:, None])).all(1) if part.ndim == 2 else count < 0
             found.append(torch.stack([v.double() for v in (count, mean, squares, low, high, ends)]).cpu().numpy())
-        dtype = inputs.dtype
     parts = [_merged(np.stack(found, axis=1)) for found in moments]
     shaped = [
-        torch.from_numpy(part).to(dtype).reshape(5, -1, *[1] * (len(s) - 1)) for part, s in zip(parts, features.shapes)
+        torch.from_numpy(part).to(inputs).reshape(5, -1, *[1] * (len(s) - 1)) for part, s in zip(parts, features.shapes)
     ]
     if features.flat:
         shaped = [torch.cat([part.expand(5, *shape).flatten(1) for part, shape in zip(shaped, features.shapes)], dim=1)]
