@@ -3,7 +3,6 @@
 python -m benchmarks.scale [images table ground_truth cluster]
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,11 @@ import mlflow_xai
 from benchmarks import models
 from benchmarks.timing import header, now, row, times
 
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 _IMAGES = """
 import glob, numpy, torch, mlflow_xai
 from torch import nn
@@ -37,11 +41,9 @@ mlflow_xai.evaluate(model, data, explainers="input_x_gradient", max_samples=None
 def measured(*arguments):
     """The seconds and the peak megabytes of a new Python process."""
     started = now()
-    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-    process.returncode = 0
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return now() - started, usage.ru_maxrss / 1024
+    # A process inherits its parent's peak, so a small one stands between.
+    done = subprocess.run([sys.executable, "-c", _PEAK, sys.executable, *arguments], check=True, capture_output=True)
+    return now() - started, int(done.stdout.split()[-1]) / 1024
 
 
 def _growth(name, small, large):

@@ -43,7 +43,9 @@ def profile(chunks: Chunks, features: Features) -> Profile:
             squares = (values - mean[:, None]).square_().sum(1)
             count = torch.full_like(mean, values.shape[1])
             ends = ((values == low[:, None]) | (values == high[:, None])).all(1) if part.ndim == 2 else count < 0
-            found.append(torch.stack([v.double() for v in (count, mean, squares, low, high, ends)]).cpu().numpy())
+            found.append(
+                torch.stack([v.double() for v in (count, mean, squares, low, high, ends)]).cpu().numpy().copy()
+            )
     parts = [_merged(np.stack(found, axis=1)) for found in moments]
     shaped = [
         torch.from_numpy(part).to(inputs).reshape(5, -1, *[1] * (len(s) - 1)) for part, s in zip(parts, features.shapes)

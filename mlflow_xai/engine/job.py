@@ -170,4 +170,5 @@ class Job:
 
 
 def _host(values: Tensor) -> np.ndarray:
-    return values.cpu().numpy()
+    """A copy, since a small tensor that is kept pins the large freed blocks around it, and the heap grows."""
+    return values.cpu().numpy().copy()
