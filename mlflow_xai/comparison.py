@@ -160,7 +160,9 @@ def _fairness(
         if name not in before or name not in after or both[0] is None or both[1] is None:
             continue
         # Each run's draws are centred on its value, which the draws of a largest gap would lie above.
-        old, new = (found - np.median(found) + value for found, value in zip(both, (before[name], after[name])))
+        old, new = (
+            found - np.median(found) + value for found, value in ((both[0], before[name]), (both[1], after[name]))
+        )
         low, high = interval(np.array(after[name] - before[name]), new - old)
         gains = (
             new - old if metric == "accuracy" else FAIRNESS[metric].unfairness(old) - FAIRNESS[metric].unfairness(new)

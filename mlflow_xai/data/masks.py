@@ -80,7 +80,7 @@ class Masks:
         for place in np.flatnonzero(self.present[rows]):
             row = int(rows[place])
             raw = self.raw(row)
-            mask = _objects(raw, wanted)
+            mask: Any = _objects(raw, wanted)
             if mask.ndim == len(grid) + 1:
                 mask = mask.any(-1 if mask.shape[-1] < mask.shape[0] and mask.shape[1:] != grid else 0)
             if isinstance(inputs, ImageFiles) and mask.ndim == 2 and (self.stack is None or mask.shape != grid):
