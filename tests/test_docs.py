@@ -78,7 +78,7 @@ def test_the_tables_are_current_and_the_links_lead_somewhere(page):
 
 def test_every_option_is_listed_with_its_default():
     listed = dict(
-        re.findall(r"^\| `(\w+)` \| ?`?(.*?)`? \|", (ROOT / "docs/options.md").read_text(encoding="utf-8"), re.M)
+        re.findall(r"^\| `(\w+)` \| ?`?([^|`]*?)`? \|", (ROOT / "docs/options.md").read_text(encoding="utf-8"), re.M)
     )
     del listed["heatmaps"]  # it stands among the limits too
     empty = (None, {}, [], "")

@@ -161,7 +161,7 @@ def scan(
 
         settings = {"favorable_value": 1, "overpredicted": False, "penalty": penalty, "num_iters": num_iters}
         subgroup, _ = bias_scan(frame.iloc[search], pd.Series(wrong[search].astype(int), index=search), **settings)
-    inside = frame[list(subgroup)].isin(subgroup).all(axis=1).to_numpy()[~sought]
+    inside = (frame.isin(subgroup).sum(axis=1) == len(subgroup)).to_numpy()[~sought]
     if not subgroup or inside.all() or not inside.any():
         raise Skip(Need.DEFINED, "The scan found no subgroup with more errors than the rest.", "Nothing is needed.")
     weights = np.ones(len(inside)) if population.weights is None else population.weights[~sought]

@@ -232,6 +232,13 @@ def test_the_scan_names_a_subgroup_that_nobody_asked_about():
     assert (found["error_rate"], found["p_value"]) == (pytest.approx(0.6, abs=0.1), pytest.approx(0, abs=1e-6))
 
 
+def test_a_scan_that_finds_nothing_says_so():
+    truth = np.arange(400) % 2
+    results = audit(truth, truth ^ (np.arange(400) % 5 == 0), np.arange(400) // 200, metrics="aif360.bias_scan")
+    assert results.record["subgroup"] is None
+    assert "no subgroup" in results.skipped.set_index("metric").loc["aif360.bias_scan", "reason"]
+
+
 def test_reweighing_evens_out_any_number_of_groups():
     truth, _, groups = rows(groups="abc", classes=3)
     frame = pd.DataFrame({"y": truth, "g": groups, "one": 1})
