@@ -39,7 +39,7 @@ def test_adult(example, shared):
 def test_gunpoint(example, shared):
     found = example("gunpoint.py", shared / "gunpoint")["gunpoint"].data.metrics
     assert found["model/accuracy"] > 0.8
-    assert found["xai/completeness/deeplift"] < 0.01
+    assert found["xai/road_gain/gradcam"] > 0
 
 
 def test_pets(example, shared):
