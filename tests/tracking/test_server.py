@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import mlflow
@@ -81,9 +82,17 @@ def test_mlflows_ui_shows_the_metrics_the_table_the_heatmaps_and_the_report(serv
             page.screenshot(path=Path(folder, f"{name}.png"))
 
     def column():
-        page.get_by_role("button", name="Columns").click()
-        page.get_by_placeholder("Search columns").fill(KEY)
-        page.get_by_role("dialog").get_by_text(KEY).click()
+        from playwright.sync_api import TimeoutError
+
+        page.get_by_role("link", name=run.info.run_name).first.wait_for()
+        # The menu closes when a panel that loads late takes the focus, so it may need opening again.
+        for _ in range(10):
+            with suppress(TimeoutError):
+                page.keyboard.press("Escape")
+                page.get_by_role("button", name="Columns").click(timeout=5000)
+                page.get_by_placeholder("Search columns").fill(KEY, timeout=5000)
+                page.get_by_role("dialog").get_by_text(KEY).click(timeout=5000)
+                break
         page.keyboard.press("Escape")
         return page.get_by_role("gridcell").filter(has_text=f"{server.get_run(runs[1]).data.metrics[KEY]:.6f}"[:5])
 
