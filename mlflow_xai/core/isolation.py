@@ -1,5 +1,7 @@
 """Leaves the caller's random generators and torch's switches as they were."""
 
+import ctypes
+import platform
 import random
 import threading
 import warnings
@@ -12,6 +14,7 @@ import torch
 
 # The generators and switches belong to the process, so evaluations in threads take turns.
 _TURN = threading.RLock()
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
@@ -32,7 +35,7 @@ def isolated() -> Iterator[None]:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     with kept_generators(gpus), warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
         warnings.filterwarnings("ignore", r"Setting (forward, )?backward hooks|Input Tensor \d+ did not already")
-        with _without_tf32():
+        with _without_tf32(), _keeping_memory():
             yield
 
 
@@ -47,6 +50,26 @@ def _without_tf32() -> Iterator[None]:
     finally:
         cudnn.allow_tf32 = before == ("tf32", "tf32")
         cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+
+
+@contextmanager
+def _keeping_memory() -> Iterator[None]:
+    """glibc gives each pass's memory back to the system, and getting it again can take as long as the pass.
+
+    Afterwards its limits are those to which it would have risen by itself.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 2**25)
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(_M_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        mallopt(_M_TRIM_THRESHOLD, 2**26)
+        mallopt(_M_MMAP_MAX, 2**16)
 
 
 def seed_globals(seed: int) -> None:

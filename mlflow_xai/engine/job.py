@@ -16,6 +16,7 @@ from mlflow_xai.data.profile import Baseline
 from mlflow_xai.engine import showcase
 from mlflow_xai.engine.plan import Plan, trial
 from mlflow_xai.engine.subject import Subject
+from mlflow_xai.explainers.query import Query
 from mlflow_xai.metrics.registry import Curve
 from mlflow_xai.passes.batch import Batch, Explanation
 
@@ -88,12 +89,8 @@ class Job:
 
     def batch(self, work: Work) -> Batch:
         subject, options, rows = self.subject, self.options, work.rows
-        query, model = trial(subject, options.seed, rows), subject.model
-        scores, masks = query.inputs.new_zeros(len(rows), 0), None
-        if model is not None:
-            scores = model.scores(query.inputs) if work.scores is None else torch.from_numpy(work.scores).to(scores)
-            target = model.predicted(scores) if self.targets is None else torch.from_numpy(self.targets[rows])
-            query = replace(query, target=target.to(query.target))
+        query, masks = trial(subject, options.seed, rows), None
+        query, scores = self._scored(query, work) if subject.model else (query, query.inputs.new_zeros(len(rows), 0))
         if self.masks is not None and work.phase != "predict":
             masks = torch.from_numpy(self.masks.read(rows, query.features.grid, options.mask_values, subject.source))
             masks = masks.to(subject.device).flatten(1)
@@ -102,6 +99,21 @@ class Job:
         rerun = [explainer for label, explainer in self.plan.explainers.items() if label in again]
         pooling = overlap.DEFAULT_POOLING if options.pooling == "all" else options.pooling
         return Batch(query, scores, masks, self.removed, pooling, options.relevance, rerun)
+
+    def _scored(self, query: Query, work: Work) -> tuple[Query, Tensor]:
+        """The query with its targets, and the scores of its inputs."""
+        model, known = query.model, None if work.scores is None else torch.from_numpy(work.scores).to(query.inputs)
+
+        def choose(scores: Tensor) -> Tensor:
+            if self.targets is None:
+                return model.predicted(scores if known is None else known)
+            return torch.from_numpy(self.targets[work.rows]).to(query.target)
+
+        metrics = {name for label, name in self.tasks(work.phase) if self.plan.explainers[label].method.at_inputs}
+        if metrics and not model.embedded and len(work.rows) <= query.pass_rows:
+            return query.traced(choose, other="random_logit" in metrics)
+        scores = model.scores(query.inputs) if known is None else known
+        return replace(query, target=choose(scores)), scores
 
     def _run(self, work: Work) -> Done:
         batch, done = self.batch(work), Done(work.phase, work.rows)

@@ -21,6 +21,7 @@ from mlflow_xai.data.texts import Texts, Tokens
 from mlflow_xai.engine.progress import bar
 from mlflow_xai.model import codes
 from mlflow_xai.model.model import Model
+from mlflow_xai.model.network import slopes
 from mlflow_xai.model.opening import copy_of, open_model
 from mlflow_xai.model.text import OnEmbeddings
 
@@ -173,7 +174,7 @@ def find_codes(subject: Subject, options: Options) -> None:
         return
     blocks = [positions(columns, features.columns) for columns in options.features.values()]
     single = positions(options.categorical, features.columns)
-    steep = codes.gradient(model.fast, model.probe if features.flat else model.probe[:1]) > 0
+    steep = model.slopes() > 0
     instead = "Use feature_ablation, occlusion, lime or kernel_shap."
     if features.flat:
         is_column = torch.cat([torch.full(shape, len(shape) == 1).flatten() for shape in features.shapes])
@@ -184,8 +185,8 @@ def find_codes(subject: Subject, options: Options) -> None:
         if blind := [features.columns[column] for column in unseen if column not in embedded]:
             model.no_gradient = Skip(Need.GRADIENTS, f"The model uses {listing(blind)} without a gradient.", instead)
     if not steep.any() and not (model.embedded or model.no_gradient):
-        scores = model.plain(model.probe)
-        if (scores != scores[0]).any() and not codes.gradient(model.plain, model.probe).any():
+        scores, gradient = slopes(model.plain, model.probe)
+        if (scores != scores[0]).any() and not gradient.any():
             model.no_gradient = Skip(Need.GRADIENTS, "The model's output has no gradient.", instead)
     grouped = {column for block in blocks for column in block}
     blocks += [[column] for column in dict.fromkeys(single) if column not in grouped]

@@ -24,13 +24,13 @@ def _gradients(parameter: str) -> Callable[..., float]:
     return lambda query, **given: GRADIENT_COST * given[parameter]
 
 
-@explainer(Need.GRADIENTS, signed=False, paper="Simonyan et al. 2014")
+@explainer(Need.GRADIENTS, signed=False, paper="Simonyan et al. 2014", at_inputs=True)
 def saliency(query: Query, *, abs: bool = True) -> Tensor:
     """The size of the gradient."""
     return query.gradient.abs() if abs else query.gradient
 
 
-@explainer(Need.GRADIENTS, signed=True, paper="Shrikumar et al. 2016")
+@explainer(Need.GRADIENTS, signed=True, paper="Shrikumar et al. 2016", at_inputs=True)
 def input_x_gradient(query: Query) -> Tensor:
     """The input times the gradient."""
     return query.inputs * query.gradient

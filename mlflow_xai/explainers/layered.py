@@ -10,9 +10,9 @@ from mlflow_xai.core.errors import Need, Skip, unknown
 from mlflow_xai.core.parameters import Positive
 from mlflow_xai.explainers.query import Query, tuned
 from mlflow_xai.explainers.registry import method
+from mlflow_xai.model.model import WITHOUT_LAYERS
 from mlflow_xai.model.network import GRADIENT_COST, twin
 
-_INSTEAD = "Use integrated_gradients, saliency or occlusion."
 _DEEPLIFT_RULES = {"relu", "leaky_relu", "elu", "sigmoid", "tanh", "softplus", "max_pool"}
 _LRP_RULES = {"relu", "tanh", "max_pool"}
 # Guided methods change ReLU's gradient and keep all others, so another rectifier would go unguided.
@@ -21,7 +21,9 @@ _OTHER_RECTIFIERS = ("elu", "silu", "mish", "softplus", "hardtanh", "hardswish",
 
 def _refuse(operations: set[str] | frozenset[str]) -> None:
     if operations:
-        raise Skip(Need.LAYERS, f"This method has no rule for the model's {', '.join(sorted(operations))}.", _INSTEAD)
+        raise Skip(
+            Need.LAYERS, f"This method has no rule for the model's {', '.join(sorted(operations))}.", WITHOUT_LAYERS
+        )
 
 
 def _check_guided(query: Query, **_: Any) -> None:
@@ -29,7 +31,7 @@ def _check_guided(query: Query, **_: Any) -> None:
     others = {name for name in found if name.split()[0] != "relu"}
     _refuse({name for name in others if name.endswith("_") or any(word in name for word in _OTHER_RECTIFIERS)})
     if "relu" not in found:
-        raise Skip(Need.LAYERS, "The model has no ReLU, so this would be the plain gradient.", _INSTEAD)
+        raise Skip(Need.LAYERS, "The model has no ReLU, so this would be the plain gradient.", WITHOUT_LAYERS)
 
 
 def _cam_layer(query: Query, layer: str | None = None, **_: Any) -> nn.Module:
@@ -38,7 +40,7 @@ def _cam_layer(query: Query, layer: str | None = None, **_: Any) -> nn.Module:
         raise unknown("layer with a spatial output", layer, layers.spatial)
     found = layers.spatial.get(layer) if layer else layers.last_block
     if found is None:
-        raise Skip(Need.LAYERS, "The model does not end in a convolutional block.", _INSTEAD)
+        raise Skip(Need.LAYERS, "The model does not end in a convolutional block.", WITHOUT_LAYERS)
     return layers.module.get_submodule(found)
 
 
@@ -89,7 +91,7 @@ def gradcam(
     def attribute(inputs: Tensor, target: Tensor, _: slice) -> Tensor:
         coarse = captum.attribute(inputs, target, relu_attributions=relu_attributions)[: len(inputs)]
         if coarse.ndim != inputs.ndim:
-            raise Skip(Need.LAYERS, "The model's convolutions do not run over the grid of its input.", _INSTEAD)
+            raise Skip(Need.LAYERS, "The model's convolutions do not run over the grid of its input.", WITHOUT_LAYERS)
         mode = interpolate_mode or ("linear", "bilinear", "trilinear")[len(grid) - 1]
         return LayerAttribution.interpolate(coarse, grid, mode)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from captum.attr import Saliency
 from torch import Tensor, nn
 
 from mlflow_xai.core.features import Features
@@ -71,8 +70,27 @@ class Query:
     @cached_property
     def gradient(self) -> Tensor:
         """The gradient of f, which every explainer that is built on it shares."""
-        method = tuned(Saliency(self.network))
-        return self.in_passes(lambda inputs, target, _: method.attribute(inputs, target=target, abs=False))
+        return self.in_passes(lambda inputs, target, _: _gradients(self.network, (inputs,), target)[0])
+
+    @cached_property
+    def other(self) -> "Query":
+        """The same question of another class, drawn at random."""
+        width = self.model.width
+        steps = (self.stream("random_logit").seeds()[0] % (width - 1)).astype(np.int64) + 1
+        return replace(self, target=(self.target + torch.from_numpy(steps).to(self.target)) % width)
+
+    def traced(self, choose: Callable[[Tensor], Tensor], other: bool) -> tuple["Query", Tensor]:
+        """The query for the targets `choose(scores)`, and the scores, from one pass that gives its gradient too.
+
+        With `other`, the pass also gives the gradient for the other class.
+        """
+        with torch.enable_grad():
+            scores = self.network(inputs := self.inputs.detach().requires_grad_())
+            query = replace(self, target=choose(scores.detach()))
+            for asked in [query.other, query] if other else [query]:
+                total = scores.gather(1, asked.target[:, None]).sum()
+                (vars(asked)["gradient"],) = torch.autograd.grad(total, inputs, retain_graph=asked is not query)
+        return query, scores.detach()
 
     @cached_property
     def lifted(self) -> "Query":

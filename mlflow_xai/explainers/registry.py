@@ -32,6 +32,8 @@ class Method:
     """`cost(query, **parameters)`: forward passes for one sample, to tell the time left."""
     blocks: Callable[..., Tensor] | None = None
     """`blocks(query, **parameters)` numbers the blocks, in a method that gives each element its block's whole worth."""
+    at_inputs: bool = False
+    """Whether it reads `query.gradient`, which the pass that scores the inputs can then give."""
     declaring: Callable[..., Any] | None = None
     """The function whose signature holds the parameters, if that is not `function`."""
 

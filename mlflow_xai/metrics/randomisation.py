@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mlflow_xai.core.errors import Need
 from mlflow_xai.core.parameters import Count
-from mlflow_xai.explainers.query import Query
 from mlflow_xai.metrics.registry import metric
 from mlflow_xai.passes.batch import Batch, Explanation
 
@@ -33,10 +32,4 @@ def model_parameter_randomisation(batch: Batch, explanation: Explanation, *, sta
 @_randomisation(needs=_NEEDS | {Need.THREE_CLASSES}, paper="Sixt et al. 2020", calls=lambda: 1)
 def random_logit(batch: Batch, explanation: Explanation) -> Tensor:
     """How alike is the map for another class, drawn at random?"""
-
-    def other_class() -> Query:
-        query, width = batch.query, batch.query.model.width
-        steps = (query.stream("random_logit").seeds()[0] % (width - 1)).astype(np.int64) + 1
-        return replace(query, target=(query.target + torch.from_numpy(steps).to(query.target)) % width)
-
-    return explanation.rank_correlation(explanation.again(batch.remember("other class", other_class)))
+    return explanation.rank_correlation(explanation.again(batch.query.other))

@@ -67,16 +67,6 @@ def _lookups(network: Network, inputs: Tensor) -> list[Tensor]:
     return [torch.cat([torch.atleast_2d(output) for output in outputs]) for outputs in zip(*calls)]
 
 
-def gradient(network: Network, probe: Tensor) -> Tensor:
-    """The largest size that the gradient of each element reaches in the probe."""
-    with torch.enable_grad():
-        inputs = probe.clone().requires_grad_()
-        scores = network(inputs)
-        total = (scores * torch.linspace(1, 2, scores.shape[1]).to(scores) ** 3).sum()
-        found = torch.autograd.grad(total, inputs, allow_unused=True)[0] if total.requires_grad else None
-    return torch.zeros_like(probe[0]) if found is None else found.abs().amax(0)
-
-
 def find_codes(
     network: Network, probe: Tensor, columns: list[int], low: Tensor, high: Tensor
 ) -> tuple[list[int], Embedded | None]:

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from mlflow_xai.model.kernels import FirstConvolution, HalvingPool
+from mlflow_xai.model import kernels
 from mlflow_xai.model.layers import Operation
-from mlflow_xai.model.network import Network, agree, frozen, twin
+from mlflow_xai.model.network import Network, agree, frozen, slopes, twin
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 Pairs = list[tuple[str, str]]
+Built = dict[tuple[Any, ...], dict[str, Any]]
+"""What each convolution became, by its name and its tensors. Variants of a model share those that they have alike."""
 
 
 class Recipe(NamedTuple):
@@ -23,39 +25,54 @@ class Recipe(NamedTuple):
     mended: frozenset[str]
 
 
-def faster(network: Network, probe: Tensor, known: Recipe | None = None) -> tuple[Network, Recipe | None]:
-    """The first form that gives the same scores: with neighbouring layers joined, only channels last, or as it is.
+class Faster(NamedTuple):
+    network: Network
+    recipe: Recipe | None = None
+    slopes: Tensor | None = None
+    """The gradient that its check took."""
 
-    `known` is the recipe that suited the same layers with other weights, and is tried first.
-    """
+
+def faster(network: Network, probe: Tensor, built: Built) -> Faster:
+    """The first form that gives the same scores: with neighbouring layers joined, only channels last, or as it is."""
     if not any(type(layer) in _CONVOLUTIONS for layer in network.modules()):
-        return network, None
-    probe = probe[-1:]
-    expected, pairs = _neighbours(network, probe)
-    mends = network.calling.mended, network.calling.mended | {"view"}
-    recipes = [Recipe(joined, mended) for joined in ([pairs, []] if pairs else [[]]) for mended in mends]
-    for recipe in [known, *recipes] if known else recipes:
-        module = _laid_out(_joined(twin(network.module), recipe.joined), probe.device)
-        candidate = network.but(module=module, calling=replace(network.calling, mended=recipe.mended))
-        try:
-            if agree(candidate(probe) if recipe is known else _backpropagated(candidate, probe), expected):
-                return candidate, recipe
-        except (RuntimeError, TypeError, AttributeError):
-            continue  # the model's own code depends on the layout, or on a layer that has changed
-    return network, None
+        return Faster(network)
+    expected, pairs = _neighbours(network, probe[-1:])
+    for joined in [pairs, []] if pairs else [[]]:
+        for mended in (network.calling.mended, network.calling.mended | {"view"}):
+            candidate = following(Recipe(joined, mended), network, built)
+            try:
+                # The backward pass raises if a layer that now works in place overwrites what it needs.
+                scores, gradient = slopes(candidate, probe[-1:])
+            except (RuntimeError, TypeError, AttributeError):
+                continue  # the model's own code depends on the layout, or on a layer that has changed
+            if agree(scores, expected):
+                return Faster(candidate, Recipe(joined, mended), gradient)
+    return Faster(network)
 
 
-def _backpropagated(network: Network, inputs: Tensor) -> Tensor:
-    """The scores. Raises if a layer that now works in place overwrites what the backward pass needs."""
-    with torch.enable_grad():
-        scores = network(inputs := inputs.clone().requires_grad_())
-        if scores.requires_grad:
-            torch.autograd.grad(scores.sum(), inputs, allow_unused=True)
-    return scores.detach()
+def following(recipe: Recipe | None, network: Network, built: Built) -> Network:
+    """The form that the recipe gives, unchecked."""
+    if recipe is None:
+        return network
+    module = twin(network.module)
+    layers: dict[str, Any] = dict(module.named_modules())
+    norms = _join(module, recipe.joined)
+    for name, layer in layers.items():
+        if type(layer) in _CONVOLUTIONS and _plain(layer):
+            norm = norms.get(name)
+            key = name, *map(id, (*layer.parameters(), *((*norm.parameters(), norm.running_mean) if norm else ())))
+            if key not in built:
+                built[key] = _convolution(layer, norm)
+            for attribute, value in built[key].items():
+                setattr(layer, attribute, value)
+        elif _plain(layer) and kernels.halves(layer) and all(weight.is_cpu for weight in module.parameters()):
+            layer.forward = kernels.halve
+    return network.but(module=module, calling=replace(network.calling, mended=recipe.mended))
 
 
 def _plain(layer: nn.Module) -> bool:
-    return not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+    return not hooks and "forward" not in vars(layer)
 
 
 def _neighbours(network: Network, probe: Tensor) -> tuple[Tensor, Pairs]:
@@ -80,31 +97,30 @@ def _neighbours(network: Network, probe: Tensor) -> tuple[Tensor, Pairs]:
     return scores, pairs
 
 
-def _joined(module: nn.Module, pairs: Pairs) -> nn.Module:
-    """Batch norm folded into its convolution, and ReLU done in place, after a max pool if one follows."""
+def _join(module: nn.Module, pairs: Pairs) -> dict[str, Any]:
+    """Has ReLU work in place, after a max pool if one follows. Takes out the batch norms that can be folded."""
     layers: dict[str, Any] = dict(module.named_modules())
+    norms = {}
     for first_name, second_name in pairs:
         first, second = layers[first_name], layers[second_name]
         if type(first) in _CONVOLUTIONS and getattr(second, "running_mean", None) is not None:
-            norm = second.running_mean, second.running_var, second.eps, second.weight, second.bias
-            first.weight, first.bias = (
-                frozen(p.detach()) for p in fuse_conv_bn_weights(first.weight, first.bias, *norm)
-            )
+            norms[first_name] = second
             module.set_submodule(second_name, nn.Identity())
         elif type(first) is nn.ReLU and type(second) in _POOLS and not second.return_indices:
             module.set_submodule(first_name, nn.Identity())
             module.set_submodule(second_name, nn.Sequential(second, nn.ReLU(inplace=True)))
         elif type(second) is nn.ReLU and (type(first) is not Operation or first.name.startswith("aten.add.")):
             second.inplace = True
-    return module
+    return norms
 
 
-def _laid_out(module: nn.Module, device: torch.device) -> nn.Module:
-    """A convolution whose weights are channels last gives its output so, and the layers after it follow."""
-    for name, layer in list(module.named_modules()):
-        if type(layer) is nn.Conv2d and isinstance(layer.weight, nn.Parameter):
-            layer.weight = frozen(torch.empty_like(layer.weight, memory_format=torch.channels_last).copy_(layer.weight))
-        for kind in (FirstConvolution, HalvingPool):
-            if name and device.type == "cpu" and _plain(layer) and kind.fits(layer):
-                module.set_submodule(name, kind(layer))
-    return module
+def _convolution(layer: Any, norm: Any) -> dict[str, Any]:
+    """Its attributes with the norm folded in. Weights that are channels last lead all later layers to be so."""
+    weight, bias = layer.weight, layer.bias
+    if norm:
+        statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        weight, bias = (frozen(values.detach()) for values in fuse_conv_bn_weights(weight, bias, *statistics))
+    if weight.ndim == 4:
+        weight = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
+    forward = kernels.convolution(layer, weight, bias)
+    return {"weight": frozen(weight), "bias": frozen(bias)} | ({"forward": forward} if forward else {})

@@ -1,43 +1,125 @@
-"""Two layers for which torch's CPU kernels are several times slower than the same arithmetic, arranged otherwise."""
+"""Layers for which torch's CPU kernels are slower than the same arithmetic, arranged otherwise."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from mlflow_xai.model.network import agree
+from mlflow_xai.model.winograd import Winograd, repeating
+
+Kernel = Callable[[Tensor], Tensor]
 _VECTOR = 16
 """The channels that a convolution works on at once, however few it has."""
 
 
-class HalvingPool(nn.Module):
-    """A 2x2 max pool. Without a gradient it need not find where each maximum is."""
+def halves(layer: Any) -> bool:
+    """Whether the layer is a plain 2x2 max pool."""
+    if type(layer) is not nn.MaxPool2d or layer.ceil_mode or layer.return_indices:
+        return False
+    settings = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+    return all(given in (wanted, (wanted, wanted)) for given, wanted in zip(settings, (2, 2, 0, 1)))
 
-    def __init__(self, pool: Any) -> None:
-        super().__init__()
-        self.pool = pool
+
+def halve(inputs: Tensor) -> Tensor:
+    """A 2x2 max pool. Without a gradient it need not find where each maximum is."""
+    if inputs.requires_grad:
+        return functional.max_pool2d(inputs, 2)
+    rows = torch.maximum(inputs[..., :-1:2, :], inputs[..., 1::2, :])
+    return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+
+
+def convolution(layer: Any, weight: Tensor, bias: Tensor | None) -> Kernel | None:
+    """A faster `forward` for the layer with these weights, if there is one."""
+    plain = type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and layer.groups == max(layer.dilation) == 1
+    if not plain or isinstance(layer.padding, str) or not weight.is_cpu:
+        return None
+    (stride, *_), (padding, *_), (size, *_) = settings = layer.stride, layer.padding, layer.kernel_size
+    if any(len(set(pair)) > 1 for pair in settings):
+        return None
+    if stride == padding == 1 and Winograd.suits(weight):
+        return Wide(weight, bias)
+    return Narrow(weight, bias, stride, padding) if layer.in_channels <= 4 and stride <= 2 and padding < size else None
+
+
+class _Convolution(ABC):
+    def __init__(self, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 1) -> None:
+        self.weight, self.bias, self.stride, self.padding = weight, bias, stride, padding
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if inputs.ndim != 4 or torch.is_autocast_enabled("cpu"):
+            return self.direct(inputs)
+        wanted = inputs.requires_grad and torch.is_grad_enabled()
+        return _Differentiable.apply(inputs, self) if wanted else self.output(inputs, keep_ties=False)
+
+    def direct(self, inputs: Tensor) -> Tensor:
+        return functional.conv2d(inputs, self.weight, self.bias, self.stride, self.padding)
+
+    def output(self, inputs: Tensor, keep_ties: bool) -> Tensor:
+        """A gradient depends on whether a ReLU gets exactly 0, and on which of two equals a pool picks."""
+        return self.direct(inputs)
+
+    @abstractmethod
+    def input_gradient(self, gradient: Tensor, grid: torch.Size) -> Tensor: ...
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: _Convolution) -> Tensor:
+        ctx.layer, ctx.grid = layer, inputs.shape[2:]
+        return layer.output(inputs, keep_ties=True).detach()  # not as a view, which the next layer could not write to
 
     @staticmethod
-    def fits(layer: Any) -> bool:
-        if type(layer) is not nn.MaxPool2d or layer.ceil_mode or layer.return_indices:
-            return False
-        settings = layer.kernel_size, layer.stride, layer.padding, layer.dilation
-        return all(given in (wanted, (wanted, wanted)) for given, wanted in zip(settings, (2, 2, 0, 1)))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.requires_grad:
-            return self.pool(inputs)
-        rows = torch.maximum(inputs[..., :-1:2, :], inputs[..., 1::2, :])
-        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.layer.input_gradient(gradient, ctx.grid), None
 
 
-class FirstConvolution(nn.Module):
+class Wide(_Convolution):
+    """A 3x3 convolution of many channels, by Winograd's method in both directions."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self._tiled: dict[torch.Size, Kernel] = {}
+
+    def output(self, inputs: Tensor, keep_ties: bool) -> Tensor:
+        if not Winograd.pays(self.weight, inputs.shape[2:]):
+            return self.direct(inputs)
+        if not keep_ties or not (tied := repeating(inputs)).any():
+            return self._winograd(inputs)
+        if tied.all():
+            return self.direct(inputs)
+        both = torch.cat([self._winograd(inputs[~tied]), self.direct(inputs[tied])])
+        return both[tied.argsort(stable=True).argsort()]
+
+    def _winograd(self, inputs: Tensor) -> Tensor:
+        grid = inputs.shape[2:]
+        if grid in self._tiled:
+            return self._tiled[grid](inputs)
+        tiled = Winograd(self.weight, self.bias, grid)
+        found = tiled(inputs)
+        right = agree(found[:1, :, :5, :5], self.direct(inputs[:1, :, :6, :6])[..., :5, :5])
+        self._tiled[grid] = tiled if right else self.direct
+        return found if right else self.direct(inputs)
+
+    def input_gradient(self, gradient: Tensor, grid: torch.Size) -> Tensor:
+        return self._transposed.output(gradient, keep_ties=True)
+
+    @cached_property
+    def _transposed(self) -> "Wide":
+        return Wide(self.weight.transpose(0, 1).flip(2, 3).contiguous(memory_format=torch.channels_last), None)
+
+
+class Narrow(_Convolution):
     """A convolution of up to four channels, whose input gradient fills the vectors with blocks of pixels."""
 
-    def __init__(self, convolution: Any) -> None:
-        super().__init__()
-        self.convolution = convolution
-        weight, stride, padding = convolution.weight, convolution.stride[0], convolution.padding[0]
+    def __init__(self, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> None:
+        super().__init__(weight, bias, stride, padding)
         self.block = block = 4 if weight.shape[1] * 16 <= _VECTOR else 2
         # The input at block * a + i gets its gradient from the outputs at (block / stride) * a + u,
         # through the weights at i + padding - stride * u.
@@ -47,47 +129,12 @@ class FirstConvolution(nn.Module):
         taps = torch.arange(block)[:, None] + padding - stride * offsets
         taps = taps.masked_fill((taps < 0) | (taps >= size), size)
         blocks = functional.pad(weight, (0, 1, 0, 1))[:, :, taps[:, None, :, None], taps[None, :, None, :]]
-        self.backward_weight = (
-            blocks.permute(1, 2, 3, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)
-        )
+        self.backward = blocks.permute(1, 2, 3, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)
 
-    @staticmethod
-    def fits(layer: Any) -> bool:
-        if type(layer) is not nn.Conv2d or layer.in_channels > 4 or layer.padding_mode != "zeros":
-            return False
-        square = all(
-            isinstance(pair, tuple) and len(set(pair)) == 1 for pair in (layer.kernel_size, layer.stride, layer.padding)
-        )
-        return (
-            square
-            and layer.stride[0] <= 2
-            and int(layer.padding[0]) < layer.kernel_size[0]
-            and layer.groups == max(layer.dilation) == 1
-        )
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return (
-            _ThroughBlocks.apply(inputs, self)
-            if inputs.requires_grad and inputs.ndim == 4
-            else self.convolution(inputs)
-        )
-
-    def input_gradient(self, gradient: Tensor, grid: tuple[int, ...]) -> Tensor:
-        step, reach = self.block // self.convolution.stride[0], self.backward_weight.shape[2]
-        counts = [-(-side // self.block) for side in grid]
-        after = [step * (count - 1) + self.first + reach - side for count, side in zip(counts, gradient.shape[2:])]
-        if max(after) > -self.first:
-            gradient = functional.pad(gradient, (0, max(0, after[1] + self.first), 0, max(0, after[0] + self.first)))
-        blocks = functional.conv2d(gradient, self.backward_weight, stride=step, padding=-self.first)
-        return functional.pixel_shuffle(blocks.contiguous(), self.block)[:, :, : grid[0], : grid[1]]
-
-
-class _ThroughBlocks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, layer: FirstConvolution) -> Tensor:
-        ctx.layer, ctx.grid = layer, inputs.shape[2:]
-        return layer.convolution(inputs)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.layer.input_gradient(gradient, ctx.grid), None
+    def input_gradient(self, gradient: Tensor, grid: torch.Size) -> Tensor:
+        step, reach = self.block // self.stride, self.backward.shape[2] + 2 * self.first
+        short = max(step * ((side - 1) // self.block) + reach - have for side, have in zip(grid, gradient.shape[2:]))
+        spare = max(0, -(-short // step))  # blocks on each side, so that the gradient needs no padded copy
+        blocks = functional.conv2d(gradient, self.backward, stride=step, padding=spare * step - self.first)
+        pixels, start = functional.pixel_shuffle(blocks.contiguous(), self.block), spare * self.block
+        return pixels[:, :, start : start + grid[0], start : start + grid[1]]

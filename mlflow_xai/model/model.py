@@ -14,11 +14,12 @@ from mlflow_xai.core.streams import seed_for
 from mlflow_xai.data.outcomes import decide
 from mlflow_xai.model import exported
 from mlflow_xai.model.codes import Embedded
-from mlflow_xai.model.faster import Recipe, faster
+from mlflow_xai.model.faster import Built, Faster, faster, following
 from mlflow_xai.model.layers import Layers, as_layers
-from mlflow_xai.model.network import Network, Shift, agree, frozen, padded, twin
+from mlflow_xai.model.network import Network, Shift, agree, frozen, padded, scripted, slopes, twin
 
 MOST_PASS_ROWS = 2**14
+WITHOUT_LAYERS = "Use integrated_gradients, saliency or occlusion."
 FREE_THE_BATCH = "Log the model with an input_example of two rows or more."
 
 
@@ -40,13 +41,14 @@ class Model:
     """The graph of an exported model."""
     no_gradient: Skip | None = None
     embedded: Embedded | None = None
-    recipe: Recipe | None = None
-    """How the fast form was made, which variants of the model try first."""
+    _built: Built = field(default_factory=dict)
+    _sibling: "Model | None" = None
+    """A variant whose check of its fast form holds for this one too."""
     _made: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: made for name, made in self._made.items() if name in ("layers", "hookable")}
-        return vars(self) | {"graph": None, "_made": kept}
+        return vars(self) | {"graph": None, "_built": {}, "_made": kept}
 
     def _once(self, name: Any, make: Callable[[], Any]) -> Any:
         if name not in self._made:
@@ -64,8 +66,22 @@ class Model:
         return self._once("fast", self._speed_up)
 
     def _speed_up(self) -> Network:
-        network, self.recipe = faster(self.hookable if self.convolutional else self.plain, self.probe, self.recipe)
-        return network
+        if self._sibling is None:
+            return self._faster().network
+        return following(self._sibling._faster().recipe, self._slow(), self._built)
+
+    def _slow(self) -> Network:
+        return self.hookable if self.convolutional else self.plain
+
+    def _faster(self) -> Faster:
+        return self._once("faster", lambda: faster(self._slow(), self.probe, self._built))
+
+    def slopes(self) -> Tensor:
+        """The largest size that the gradient of each element reaches: in the whole probe, if elements are columns."""
+        if self.plain.calling.features.flat:
+            return slopes(self.fast, self.probe)[1]
+        known = self._faster().slopes
+        return slopes(self.fast, self.probe[:1])[1] if known is None else known
 
     @property
     def hookable(self) -> Network:
@@ -95,11 +111,10 @@ class Model:
 
     def _rewrite(self) -> Layers | Skip:
         module, calling = self.plain.module, self.plain.calling
-        others = "Use integrated_gradients, saliency or occlusion."
-        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        if scripted(module):
             return Skip(Need.LAYERS, "A TorchScript model hides its layers.", "Log the model as pt2, or pickle it.")
         if calling.features.kind == "text":
-            return Skip(Need.LAYERS, "This method has no rule for the attention of a text model.", others)
+            return Skip(Need.LAYERS, "This method has no rule for the attention of a text model.", WITHOUT_LAYERS)
         if calling.most:
             return Skip(
                 Need.LAYERS, "The model's batch size is frozen, so its layers cannot be hooked.", FREE_THE_BATCH
@@ -107,12 +122,16 @@ class Model:
         try:
             graph = self.graph or exported.export(module, calling.arguments(padded(self.probe, 2)))
         except Exception as error:  # tracing runs the user's code, and fails in many ways
-            return Skip(Need.LAYERS, f"torch.export cannot trace the model ({first_line(error)}).", others)
+            return Skip(Need.LAYERS, f"torch.export cannot trace the model ({first_line(error)}).", WITHOUT_LAYERS)
         if self.graph is None and exported.frozen_rows(graph):
-            return Skip(Need.LAYERS, "The model's code depends on the batch size, so it has no one graph.", others)
+            return Skip(
+                Need.LAYERS, "The model's code depends on the batch size, so it has no one graph.", WITHOUT_LAYERS
+            )
         layers = as_layers(graph, self.plain.head)
         if not agree(self._around(layers)(self.probe), self.plain(self.probe)):
-            return Skip(Need.LAYERS, "The model gives other outputs once each operation has its own module.", others)
+            return Skip(
+                Need.LAYERS, "The model gives other outputs once each operation has its own module.", WITHOUT_LAYERS
+            )
         return layers
 
     def pass_rows(self, inputs: Tensor) -> int:
@@ -154,6 +173,8 @@ class Model:
             if isinstance(layers, Layers):
                 layers = replace(layers, module=twin(layers.module, replaced))
             variants.append(self._variant(self.plain.but(module=_with(self.plain.module, replaced)), layers))
+        for variant in variants[:-1]:
+            variant._sibling = variants[-1]
         return variants
 
     def _variant(self, plain: Network, layers: Layers | Skip | None) -> "Model":
@@ -168,7 +189,7 @@ class Model:
         mix = self.plain.head.mix
         head = replace(self.plain.head, mix=None if mix is None else mix.to(device))
         plain = self.plain.but(module=self.plain.module.to(device), calling=calling, head=head)
-        return replace(self._variant(plain, layers), probe=self.probe.to(device))
+        return replace(self._variant(plain, layers), probe=self.probe.to(device), _built={})
 
 
 def _noise_like(parameter: Tensor, seed: int) -> Tensor:
@@ -179,7 +200,7 @@ def _noise_like(parameter: Tensor, seed: int) -> Tensor:
 
 
 def _with(module: nn.Module, replaced: dict[int, Tensor]) -> nn.Module:
-    if not any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+    if not scripted(module):
         return twin(module, replaced)
     whole = copy.deepcopy(module)  # TorchScript copies its tensors by itself
     for old, new in zip(module.parameters(), whole.parameters()):

@@ -137,10 +137,25 @@ def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     return layer
 
 
+def scripted(module: nn.Module) -> bool:
+    """Whether any of it is TorchScript, whose layers and calls are hidden."""
+    return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+
+
 def twin(module: M, replaced: Mapping[int, Tensor] | None = None) -> M:
     """A copy of the structure that shares the tensors, except for those replaced, which are given by their `id`."""
     shared: dict[int, Any] = {id(tensor): tensor for tensor in itertools.chain(module.parameters(), module.buffers())}
     return copy.deepcopy(module, shared | dict(replaced or {}))
+
+
+def slopes(network: Network, probe: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores, and the largest size that the gradient of each element reaches in the probe."""
+    with torch.enable_grad():
+        inputs = probe.clone().requires_grad_()
+        scores = network(inputs)
+        total = (scores * torch.linspace(1, 2, scores.shape[1]).to(scores) ** 3).sum()
+        found = torch.autograd.grad(total, inputs, allow_unused=True)[0] if total.requires_grad else None
+    return scores.detach(), torch.zeros_like(probe[0]) if found is None else found.abs().amax(0)
 
 
 def agree(found: Tensor, expected: Tensor, tolerance: float = 1e-4) -> bool:

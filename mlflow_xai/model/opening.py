@@ -18,7 +18,7 @@ from mlflow_xai.model import exported
 from mlflow_xai.model.calls import Call, Watch
 from mlflow_xai.model.head import SQUASHES, find_head, named_outputs
 from mlflow_xai.model.model import FREE_THE_BATCH, Model
-from mlflow_xai.model.network import RECURRENT, Calling, Meter, Network, agree, padded
+from mlflow_xai.model.network import RECURRENT, Calling, Meter, Network, agree, padded, scripted
 
 _STRONGER = 1024
 _IN_EVAL_MODE = "Call model.eval() before you log it."
@@ -95,7 +95,7 @@ def open_model(
     else:
         assert failure is not None
         raise InputError(_misfit(features, first_line(failure))) from failure
-    hidden = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    hidden = scripted(module)
     stack = _stack(module, calls, hidden)
     head = find_head(returned, calls, len(trial), options, labels, partial(_extremes, module, calling, trial, stack))
     if head.form != "logits" and head.mix is None:

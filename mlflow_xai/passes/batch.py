@@ -57,7 +57,7 @@ class Batch:
     @property
     def model(self) -> UserModel:
         """Gives (rows, classes), f for each class, for inputs like `inputs`."""
-        return UserModel(self.query.model.fast)
+        return UserModel(self.query.model.hookable)
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make()`, worked out once for this batch."""
