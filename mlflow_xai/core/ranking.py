@@ -38,12 +38,18 @@ def ranks(values: Tensor) -> Tensor:
     """Ranks from 0, with ties given their mean."""
     keys = _sorted_keys(values)
     ordered = keys >> 32
-    opens = torch.ones_like(keys, dtype=torch.bool)
-    opens[..., 1:] = ordered[..., 1:] != ordered[..., :-1]
-    tie = opens.cumsum(-1).sub_(1)
-    sizes = torch.zeros_like(keys).scatter_add_(-1, tie, keys.new_ones(()).expand_as(keys))
-    middles = (2 * sizes.cumsum(-1) - sizes - 1).float().div_(2).gather(-1, tie)
+    closes = ordered[..., 1:] - ordered[..., :-1]
+    tied = closes.amin(-1) == 0 if closes.shape[-1] else closes.any(-1)
+    middles = torch.arange(keys.shape[-1], device=keys.device, dtype=torch.float32).expand_as(keys).contiguous()
+    middles[tied] = _middles(closes[tied] != 0)
     return torch.empty_like(middles).scatter_(-1, keys.bitwise_and_(_LOW_BITS), middles)
+
+
+def _middles(closes: Tensor) -> Tensor:
+    """The middle place of the tie that each place is in, given after which places a tie ends."""
+    tie = torch.nn.functional.pad(closes, (1, 0)).cumsum(-1)
+    sizes = torch.zeros_like(tie).scatter_add_(-1, tie, tie.new_ones(()).expand_as(tie))
+    return (2 * sizes.cumsum(-1) - sizes - 1).float().div_(2).gather(-1, tie)
 
 
 def pearson(first: Tensor, second: Tensor) -> Tensor:

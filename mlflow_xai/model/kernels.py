@@ -14,8 +14,6 @@ from mlflow_xai.model.network import agree
 from mlflow_xai.model.winograd import Winograd, repeating
 
 Kernel = Callable[[Tensor], Tensor]
-_VECTOR = 16
-"""The channels that a convolution works on at once, however few it has."""
 
 
 def halves(layer: Any) -> bool:
@@ -44,7 +42,7 @@ def convolution(layer: Any, weight: Tensor, bias: Tensor | None) -> Kernel | Non
         return None
     if stride == padding == 1 and Winograd.suits(weight):
         return Wide(weight, bias)
-    return Narrow(weight, bias, stride, padding) if layer.in_channels <= 4 and stride <= 2 and padding < size else None
+    return Narrow(weight, bias, stride, padding) if layer.in_channels <= 8 and stride <= 2 and padding < size else None
 
 
 class _Convolution(ABC):
@@ -116,25 +114,31 @@ class Wide(_Convolution):
 
 
 class Narrow(_Convolution):
-    """A convolution of up to four channels, whose input gradient fills the vectors with blocks of pixels."""
+    """A convolution of up to eight channels, whose input gradient fills the vectors with blocks of pixels."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, stride: int, padding: int) -> None:
         super().__init__(weight, bias, stride, padding)
-        self.block = block = 4 if weight.shape[1] * 16 <= _VECTOR else 2
+        channels, size = weight.shape[1:3]
+        self.block = (4, 4) if channels == 1 else (2, 2) if channels <= 4 else (stride, 2)
         # The input at block * a + i gets its gradient from the outputs at (block / stride) * a + u,
         # through the weights at i + padding - stride * u.
-        size = weight.shape[2]
-        self.first = -((size - 1 - padding) // stride)
-        offsets = torch.arange(self.first, (block - 1 + padding) // stride + 1)
-        taps = torch.arange(block)[:, None] + padding - stride * offsets
-        taps = taps.masked_fill((taps < 0) | (taps >= size), size)
-        blocks = functional.pad(weight, (0, 1, 0, 1))[:, :, taps[:, None, :, None], taps[None, :, None, :]]
-        self.backward = blocks.permute(1, 2, 3, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)
+        self.first, taps = -((size - 1 - padding) // stride), []
+        for side in self.block:
+            offsets = torch.arange(self.first, (side - 1 + padding) // stride + 1)
+            along = torch.arange(side)[:, None] + padding - stride * offsets
+            taps.append(along.masked_fill((along < 0) | (along >= size), size))
+        blocks = functional.pad(weight, (0, 1, 0, 1))[:, :, taps[0][:, None, :, None], taps[1][None, :, None, :]]
+        self.backward = blocks.permute(2, 3, 1, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)
 
     def input_gradient(self, gradient: Tensor, grid: torch.Size) -> Tensor:
-        step, reach = self.block // self.stride, self.backward.shape[2] + 2 * self.first
-        short = max(step * ((side - 1) // self.block) + reach - have for side, have in zip(grid, gradient.shape[2:]))
-        spare = max(0, -(-short // step))  # blocks on each side, so that the gradient needs no padded copy
-        blocks = functional.conv2d(gradient, self.backward, stride=step, padding=spare * step - self.first)
-        pixels, start = functional.pixel_shuffle(blocks.contiguous(), self.block), spare * self.block
-        return pixels[:, :, start : start + grid[0], start : start + grid[1]]
+        steps, paddings, kept = [], [], []
+        for block, side, have, reach in zip(self.block, grid, gradient.shape[2:], self.backward.shape[2:]):
+            step = block // self.stride
+            short = step * ((side - 1) // block) + reach + 2 * self.first - have
+            spare = max(0, -(-short // step))  # blocks on each side, so that the gradient needs no padded copy
+            steps.append(step)
+            paddings.append(spare * step - self.first)
+            kept.append(slice(spare * block, spare * block + side))
+        blocks = functional.conv2d(gradient, self.backward, stride=steps, padding=paddings).permute(0, 2, 3, 1)
+        pixels = blocks.unflatten(3, (*self.block, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        return pixels[:, *kept].permute(0, 3, 1, 2)

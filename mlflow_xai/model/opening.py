@@ -222,4 +222,4 @@ def pass_budget(module: nn.Module, device: torch.device) -> int:
     """The bytes of activations for one pass. On a CPU they should stay in the cache, but must outweigh the weights."""
     if device.type == "cuda":
         return min(2**33, torch.cuda.mem_get_info(device)[0] // 6)
-    return min(2**29, max(2**24, 4 * sum(parameter.nbytes for parameter in module.parameters())))
+    return min(2**29, max(2**25, 4 * sum(parameter.nbytes for parameter in module.parameters())))

@@ -137,8 +137,11 @@ class Explanation:
 
     def change(self, relevance: Tensor) -> Tensor:
         """The relative L2 distance of (..., rows, features) from this relevance."""
-        own = self.relevance / self.size
-        return (relevance / self.size).sub_(own).norm(dim=-1) / own.norm(dim=-1)
+        return (relevance - self.relevance).div_(self.size).norm(dim=-1) / self._length
+
+    @cached_property
+    def _length(self) -> Tensor:
+        return (self.relevance / self.size).norm(dim=-1)
 
     def rank_correlation(self, relevance: Tensor) -> Tensor:
         """Spearman's correlation of the absolute relevances."""

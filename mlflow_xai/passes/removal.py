@@ -61,7 +61,8 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
 
     def change(draws: range) -> Tensor:
         chosen = query.inputs.new_zeros(len(draws), total).scatter_(1, members[draws.start : draws.stop], 1)
-        return without(batch, chosen.index_select(1, shuffle.flatten()).unflatten(1, shuffle.shape))
+        shape = len(draws), *shuffle.shape
+        return without(batch, chosen[:, None].expand(shape).gather(2, shuffle.expand(shape)))
 
     falls = batch.remember(
         ("subsets", runs, fraction), lambda: batch.f(batch.scores)[:, None] - batch.sweep(len(members), change, batch.f)

@@ -33,7 +33,7 @@ def error(found, expected):
 def test_a_narrow_convolutions_gradient_equals_torchs_for_every_geometry():
     torch.manual_seed(0)
     for channels, size, stride, padding, grid in itertools.product(
-        (1, 3), (1, 2, 3, 4, 7), (1, 2), (0, 1, 3), ((9, 12), (8, 7))
+        (1, 3, 6), (1, 2, 3, 4, 7), (1, 2), (0, 1, 3), ((9, 12), (8, 7))
     ):
         layer = nn.Conv2d(channels, 5, size, stride, padding).double()
         assert isinstance(kernel(layer), kernels.Narrow) == (padding < size)
