@@ -1,6 +1,9 @@
 """The command line. Each command imports what it needs, so that help is instant."""
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,24 +70,25 @@ def evaluate(
 
     MODEL is a model URI, or "none" for stored predictions or attributions. DATA is a .csv, .tsv, .parquet or .npz file.
     """
-    from mlflow_xai.config import parse
-    from mlflow_xai.data.files import parse_yaml, read_config, read_data
-    from mlflow_xai.gate import Requirement
+    with _starting():
+        from mlflow_xai.config import parse
+        from mlflow_xai.data.files import parse_yaml, read_config, read_data
+        from mlflow_xai.gate import Requirement
 
-    requirements = [Requirement.parse(text) for text in require]
-    given = read_config(Path(config)) if config else {}
-    for name, equals, value in (setting.partition("=") for setting in settings):
-        if not equals:
-            raise InputError(f"--option takes NAME=VALUE, but was given {name!r}.")
-        given[name.strip()] = parse_yaml(value, f"The value of {name}")
-    options = parse(given)
-    samples = read_data(data, options)
+        requirements = [Requirement.parse(text) for text in require]
+        given = read_config(Path(config)) if config else {}
+        for name, equals, value in (setting.partition("=") for setting in settings):
+            if not equals:
+                raise InputError(f"--option takes NAME=VALUE, but was given {name!r}.")
+            given[name.strip()] = parse_yaml(value, f"The value of {name}")
+        options = parse(given)
+        samples = read_data(data, options)
 
-    from mlflow_xai import api
-    from mlflow_xai.tracking import models, runs
-    from mlflow_xai.tracking.dataset import XaiDataset
+        from mlflow_xai import api
+        from mlflow_xai.tracking import models, runs
+        from mlflow_xai.tracking.dataset import XaiDataset
 
-    loaded, model_id = (None, None) if model.lower() == "none" else models.load(model)
+        loaded, model_id = (None, None) if model.lower() == "none" else models.load(model)
     module, samples, options = api.fitted(loaded, samples, options)
     runs.use_experiment(experiment)
     results = api.run(module, samples, options, show_table=False)
@@ -185,6 +189,17 @@ def list_all() -> None:
     from mlflow_xai.report.terminal import aligned
 
     click.echo("\n\n".join(map(aligned, tables().values())))
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Keeps the garbage collector off the imported libraries, which saves it seconds now and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _exit_on(failures: list[str]) -> None:

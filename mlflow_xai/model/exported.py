@@ -37,13 +37,17 @@ class Program(nn.Module):
 
     def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__()
-        self._modules, self._parameters, self._buffers = graph._modules, graph._parameters, graph._buffers
+        share_tensors(graph, self)
         written = graph.graph.python_code("self")
         self._code, self._code_text = _Code(written.src, written.globals), written.src
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Any:
         return self._code.forward(self, *inputs)
+
+
+def share_tensors(giver: nn.Module, taker: nn.Module) -> None:
+    taker._modules, taker._parameters, taker._buffers = giver._modules, giver._parameters, giver._buffers
 
 
 def is_exported(module: nn.Module) -> bool:
@@ -135,10 +139,9 @@ def tidy(exported: Any, inside: str = "", widen: bool = False) -> tuple[fx.Graph
             training |= _leave_training(node)
             paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
             node.meta["layers"] = [path.removeprefix(f"{inside}.") for path in paths if path not in ("", inside)]
-    module = fx.GraphModule(exported, graph)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return module, training
+    graph.owning_module = exported
+    graph.eliminate_dead_code()
+    return fx.GraphModule(exported, graph), training
 
 
 def _leave_training(node: fx.Node) -> bool:

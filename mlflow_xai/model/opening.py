@@ -55,8 +55,8 @@ def copy_of(module: Any, device: torch.device) -> Copy:
     widen, graph, half, notes = dtype in exported.HALVES, None, None, []
     if exported.is_exported(module):
         graph, training = exported.tidy(module, widen=widen)
-        graph = _private(graph, device)
-        module = exported.Program(graph.float() if widen else graph)
+        module = _private(exported.Program(graph), device)
+        exported.share_tensors(module.float() if widen else module, graph)
         if training:
             notes.append(f"The model was exported in train mode, and is evaluated here in eval mode. {_IN_EVAL_MODE}")
     else:
