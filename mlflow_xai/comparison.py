@@ -10,7 +10,7 @@ import pandas as pd
 
 from mlflow_xai.core.errors import InputError
 from mlflow_xai.core.keys import key
-from mlflow_xai.core.results import Results, Row, Scores
+from mlflow_xai.core.results import RANDOM, Results, Row, Scores
 from mlflow_xai.core.statistics import holm, oriented, verdict
 from mlflow_xai.fairness.metrics import FAIRNESS
 from mlflow_xai.fairness.resampling import interval
@@ -38,7 +38,6 @@ SETTINGS = [
 """The options that change a score, besides the parameters of explainers and metrics."""
 COLUMNS = ["run", "key", "difference", "ci_low", "ci_high", "p_value", "before", "after", "verdict"]
 NO_CHANGE = "no clear change"
-_RANDOM = "random"
 
 
 class Comparison:
@@ -133,12 +132,12 @@ def _paired(before: Scores, after: Scores, better: str | None) -> Row:
 def _explanations(first: Results, other: Results) -> Iterator[tuple[str, Row]]:
     for label, name in (task for task in first.scores if task in other.scores):
         about, own = first.record["about"][name], not first.record["explainers"][label]["control"]
-        gains = about["logs_gain"] and label != _RANDOM and all((_RANDOM, name) in run.scores for run in (first, other))
+        gains = about["logs_gain"] and label != RANDOM and all((RANDOM, name) in run.scores for run in (first, other))
         # The raw area favours an unsure model, so where there is a gain over the control, that alone is judged.
         better = about["better"] if own and not gains else None
         yield key("xai", name, label), _paired(first.scores[label, name], other.scores[label, name], better)
         if gains:
-            pairs = [(run.scores[label, name], run.scores[_RANDOM, name]) for run in (first, other)]
+            pairs = [(run.scores[label, name], run.scores[RANDOM, name]) for run in (first, other)]
             before, after = (a.less(b) if about["better"] == "higher" else b.less(a) for a, b in pairs)
             yield key("xai", f"{name}_gain", label), _paired(before, after, "higher" if own else None)
 

@@ -12,6 +12,8 @@ from mlflow_xai.core.errors import unknown
 from mlflow_xai.core.statistics import Mean, holm, mean_of, oriented, verdict
 
 FORMAT_VERSION = 1
+RANDOM = "random"
+"""The name of the control that explainers must beat."""
 Row = dict[str, Any]
 
 _COLUMNS = {

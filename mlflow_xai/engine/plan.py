@@ -8,7 +8,7 @@ import torch
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, Need, Skip, listing
-from mlflow_xai.core.results import Row
+from mlflow_xai.core.results import RANDOM, Row
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.data.sources import Table, by_name
 from mlflow_xai.engine.catalogue import Choice, choose_explainer
@@ -21,7 +21,7 @@ from mlflow_xai.metrics.registry import Metric
 
 NO_MODEL = Skip(Need.MODEL, "It needs a PyTorch model.", "Pass a module, or the URI of a logged PyTorch model.")
 _CONTROLLED = {
-    "random": ("faithfulness", "localisation"),
+    RANDOM: ("faithfulness", "localisation"),
     "edges": ("faithfulness", "localisation"),
     "centre": ("localisation",),
 }
@@ -173,7 +173,7 @@ def make_plan(
 
 def _add_controls(plan: Plan, subject: Subject) -> None:
     image = subject.features.kind == "image"
-    for name in ["random", *(["edges"] if image and subject.source else []), *(["centre"] if image else [])]:
+    for name in [RANDOM, *(["edges"] if image and subject.source else []), *(["centre"] if image else [])]:
         if name not in plan.explainers:
             plan.explainers[name] = Explainer(name, CONTROLS[name])
             plan.controls.append(name)

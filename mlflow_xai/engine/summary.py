@@ -7,14 +7,13 @@ import numpy as np
 from mlflow_xai.core import overlap
 from mlflow_xai.core.errors import Need, Skip
 from mlflow_xai.core.keys import key, safe
-from mlflow_xai.core.results import Picture, Row, Scores
+from mlflow_xai.core.results import RANDOM, Picture, Row, Scores
 from mlflow_xai.core.statistics import holm, oriented, verdict
 from mlflow_xai.data.outcomes import Outcomes
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine import showcase
 from mlflow_xai.engine.job import POOLED_METRICS, Job, Key, Phase
 from mlflow_xai.engine.schedule import Gathered
-from mlflow_xai.explainers.controls import RANDOM
 
 
 class Summary:

@@ -7,8 +7,6 @@ from torch.nn import functional
 from mlflow_xai.explainers.query import Query
 from mlflow_xai.explainers.registry import Method
 
-RANDOM = "random"
-
 
 def random(query: Query) -> Tensor:
     """An independent uniform number for each feature."""

@@ -83,6 +83,11 @@ def _occlusions(query: Query, **given: Any) -> int:
     return math.prod(-(-(room - side) // step) + 1 for side, step, room in zip(window, steps, query.features.shape))
 
 
+def _without_rounding(found: Tensor, query: Query, baseline: Tensor) -> Tensor:
+    """Zero for a row that equals its baseline. Its outputs differ only in how each place in a pass rounds."""
+    return found.masked_fill(query.is_at(baseline).view(-1, *[1] * (found.ndim - 1)), 0)
+
+
 def _ablate(captum: Any, query: Query, baseline: Tensor, **settings: Any) -> Tensor:
     def attribute(inputs: Tensor, target: Tensor, place: slice) -> Tensor:
         together = max(1, query.pass_rows // len(inputs))
@@ -90,7 +95,7 @@ def _ablate(captum: Any, query: Query, baseline: Tensor, **settings: Any) -> Ten
             inputs.detach(), baselines=baseline[place], target=target, perturbations_per_eval=together, **settings
         )
 
-    return query.in_passes(attribute).to(query.inputs.dtype)
+    return _without_rounding(query.in_passes(attribute).to(query.inputs.dtype), query, baseline)
 
 
 @method(signed=True, paper="Zeiler and Fergus 2014", cost=_occlusions, check=_windows)
@@ -132,7 +137,7 @@ def _surrogate(kind: Any, query: Query, baseline: Tensor, n_samples: int | None,
         )
         return weights.flatten().to(inputs)[blocks].expand_as(inputs)
 
-    return query.in_passes(attribute, size=1)
+    return _without_rounding(query.in_passes(attribute, size=1), query, baseline)
 
 
 @method(signed=True, paper="Ribeiro et al. 2016", cost=_samples, blocks=_blocks)

@@ -101,6 +101,10 @@ class Query:
         scale, continuous = (nn.functional.pad(values, more) for values in (self.scale, self.continuous))
         return replace(self, inputs=inputs, scale=scale, continuous=continuous, embeds=True)
 
+    def is_at(self, baseline: Tensor) -> Tensor:
+        """The rows that equal their baseline, so that removing features changes nothing."""
+        return (self.inputs == baseline).flatten(1).all(1)
+
     def reference(self, baseline: Baseline) -> Tensor:
         """The baseline of each input."""
         if not (self.embeds and self.model.embedded):

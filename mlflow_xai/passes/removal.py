@@ -64,9 +64,14 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
         shape = len(draws), *shuffle.shape
         return without(batch, chosen[:, None].expand(shape).gather(2, shuffle.expand(shape)))
 
-    falls = batch.remember(
-        ("subsets", runs, fraction), lambda: batch.f(batch.scores)[:, None] - batch.sweep(len(members), change, batch.f)
-    )
+    def run() -> Tensor:
+        falls = batch.f(batch.scores)[:, None] - batch.sweep(len(members), change, batch.f)
+        # The same input rounds differently at another place in a pass, which must not pass for an effect.
+        rounding = 4 * torch.finfo(falls.dtype).eps * batch.scores.abs().amax(1)
+        level = (falls.amax(1) - falls.amin(1) <= rounding) | query.is_at(query.reference(batch.removed))
+        return falls.masked_fill(level[:, None], 0)
+
+    falls = batch.remember(("subsets", runs, fraction), run)
     shuffled = torch.empty_like(explanation.relevance).scatter_(1, shuffle, explanation.relevance).T.contiguous()
     sums = torch.nn.functional.embedding_bag(members, shuffled, mode="sum").T
     return sums[:, repeats], falls[:, repeats]

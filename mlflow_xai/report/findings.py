@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mlflow_xai.core.results import Results, Row
+from mlflow_xai.core.results import RANDOM, Results, Row
 from mlflow_xai.core.statistics import ALPHA, holm, oriented
 from mlflow_xai.report.wording import chance, number, series
 
@@ -82,7 +82,7 @@ def _object(record: Row, ranked: list[tuple[str, int, int]]) -> Iterator[tuple[s
     if not own:
         return
     label = next((label for label, _, _ in ranked if label in own), max(own, key=lambda label: mass[label]["mean"]))
-    row, area = mass[label], mass.get("random", {}).get("mean")
+    row, area = mass[label], mass.get(RANDOM, {}).get("mean")
     detail = f"{label} puts {row['mean']:.0%} of its relevance on the object" + (
         f"; a random map puts {area:.0%} there." if area else "."
     )

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import mlflow_xai
 from mlflow_xai.config import Options
@@ -74,6 +75,23 @@ def test_a_zero_map_is_undefined_counted_and_not_logged():
     assert set(results.summary["undefined"]) == {ROWS}
     assert set(results.skipped["metric"]) == set(NAMES)
     assert results.metrics == {}
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.Sigmoid])
+@pytest.mark.parametrize("rows", [3, 33])
+def test_rounding_does_not_pass_for_the_effect_of_a_removal(rows, activation):
+    model = zoo.seeded(lambda: nn.Sequential(nn.Linear(30, 50), activation(), nn.Linear(50, 3)))
+    inputs, options = zoo.normal(rows, 30), {"metrics": "faithfulness_correlation", "baseline": 0.3}
+    inputs[::2] = 0.3
+    explainers = ["saliency", "feature_ablation", "occlusion"] + (["kernel_shap"] if rows == 3 else [])
+    found = zoo.evaluate(model, inputs, explainers=explainers, **options).samples
+    assert (found["value"].isna() == (found["sample"] % 2 == 0)).all()
+    for explainer in explainers[1:]:
+        assert not mlflow_xai.explain(model, inputs, explainer, baseline=0.3)[::2].any()
+
+    model[0].weight.data[:, 1:] = 0
+    inputs[:, 0], inputs[:, 1] = 0.3, 1  # it differs from the baseline only where the model does not look
+    assert zoo.evaluate(model, inputs, explainers="saliency", **options).samples["value"].isna().all()
 
 
 def test_a_flat_map_scores_what_chance_does():
