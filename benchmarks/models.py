@@ -1,6 +1,7 @@
 """The models and data that the benchmarks share. Speed does not depend on the weights, so they are random."""
 
 import io
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,11 +12,11 @@ def table(columns=30):
     return nn.Sequential(nn.Linear(columns, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
 
 
-def small_cnn():
+def small_cnn(first=8, second=16):
     return nn.Sequential(
-        *(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(8, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(16 * 7 * 7, 10)),
+        *(nn.Conv2d(1, first, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(first, second, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(second * 7 * 7, 10)),
     )
 
 
@@ -53,7 +54,26 @@ def resnet18():
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
 
 
-KINDS = {"table": (table, (30,)), "small CNN": (small_cnn, (1, 28, 28)), "ResNet-18": (resnet18, (3, 224, 224))}
+class DistilBert(nn.Module):
+    """Sanh et al., 2019. It takes (rows, embedding, tokens), which is as near as our peers come to text."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        self.model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(num_labels=3))
+
+    def forward(self, embeddings):
+        return self.model(inputs_embeds=embeddings.mT).logits
+
+
+KINDS = {
+    "table": (table, (30,)),
+    "small CNN": (small_cnn, (1, 28, 28)),
+    "wider CNN": (partial(small_cnn, 32, 64), (1, 28, 28)),
+    "ResNet-18": (resnet18, (3, 224, 224)),
+    "DistilBERT": (DistilBert, (768, 20)),
+}
 
 
 def make(kind, rows):

@@ -29,33 +29,45 @@ SUITE = {
     "complexity": {},
     "random_logit": {},
 }
+LOCALISATION = ("pointing_game", "relevance_rank_accuracy", "relevance_mass_accuracy")
 OPTIONS = {
     "explainers": EXPLAINERS,
     "metrics": SUITE,
     "controls": False,
     "max_samples": None,
     "baseline": 0,
+    "channels_last": False,
     "progress": False,
 }
-ROWS = {"table": (256, 4096), "small CNN": (64, 512), "ResNet-18": (8,)}
-BATCHES = {"table": (256, 4096), "small CNN": (64, 256), "ResNet-18": (8,)}
+ROWS = {"table": (256, 4096), "small CNN": (64, 2048), "ResNet-18": (8, 32)}
+SUITE_ROWS = ROWS | {"wider CNN": (512,), "DistilBERT": (16,)}
+BATCHES = {
+    "table": (256, 4096),
+    "small CNN": (128, 512),
+    "wider CNN": (64, 256),
+    "ResNet-18": (8,),
+    "DistilBERT": (16,),
+}
+SINGLE_ROWS = {"table": 1024, "small CNN": 128, "ResNet-18": 8}
 STEPS = {"table": 15, "small CNN": 14, "ResNet-18": 21}  # Quantus needs steps that divide the input
 if DEVICE == "cuda":
-    ROWS, BATCHES = {"table": (4096,), "small CNN": (1024,), "ResNet-18": (64,)}, dict.fromkeys(ROWS, (1024,))
+    ROWS = SUITE_ROWS = {"table": (4096,), "small CNN": (1024,), "ResNet-18": (64,), "DistilBERT": (256,)}
+    BATCHES = dict.fromkeys(ROWS, (1024,))
 
 
 def ours(model, data, **options):
     return mlflow_xai.evaluate(model, data, **OPTIONS | options)
 
 
-def check(results, theirs, one_channel=True):
+def check(results, theirs, inputs):
     """Exact where both sides are deterministic, and in the mean where they draw their own noise."""
+    one_channel = inputs.ndim == 2 or inputs.shape[1] == 1  # Quantus removes single values, where we remove pixels
     for (explainer, name), expected in theirs.items():
         found = results.scores[explainer, name].values
         assert np.isfinite(found).all()
         if name in ("sparseness", "complexity"):
             np.testing.assert_allclose(found, expected, rtol=5e-3)
-        elif name in ("pointing_game", "relevance_rank_accuracy", "relevance_mass_accuracy"):
+        elif name in LOCALISATION:
             np.testing.assert_allclose(found.mean(), np.mean(expected), atol=0.01)
         elif name in SENSITIVITIES or (name == "faithfulness_correlation" and one_channel):
             np.testing.assert_allclose(
@@ -81,60 +93,60 @@ def warm_up():
 
 def suite():
     header("The suite", "Model", "Rows", "Quantus", "Ours", "Ratio", "Ours on pt2", "Bare passes")
-    for kind, sizes in ROWS.items():
+    for kind, sizes in SUITE_ROWS.items():
         for rows in sizes:
             model, inputs = models.make(kind, rows)
             peers = [partial(Peer(model, inputs, batch, DEVICE).quantus, EXPLAINERS, SUITE) for batch in BATCHES[kind]]
             forms = [[partial(ours, form, inputs)] for form in (model, models.pt2(model, inputs))]
             (slow, theirs), (eager, results), (logged, exported) = in_turns(peers, *forms)
             for found in (results, exported):
-                check(found, theirs, kind != "ResNet-18")
+                check(found, theirs, inputs)
             row(kind, rows, slow, eager, times(slow / eager), logged, bare(model, inputs, 21, 12, BATCHES[kind][-1]))
 
 
+def _alone(kind, name, given):
+    """Quantus's time over ours for one metric and one explainer."""
+    one_pass = not given and name not in SENSITIVITIES
+    model, inputs = models.make(kind, SINGLE_ROWS[kind] * (8 if kind == "ResNet-18" and one_pass else 1))
+    metric = {name: {"steps": STEPS[kind]} if name == "pixel_flipping" else given}
+    masks = (inputs if kind == "table" else inputs[:, 0]) > 1 if name in LOCALISATION else None
+    if masks is not None:
+        masks[..., 0] = True
+    peers = [
+        partial(Peer(model, inputs, size, DEVICE, masks).quantus, EXPLAINERS[1:], metric) for size in BATCHES[kind]
+    ]
+    options = {"explainers": EXPLAINERS[1:], "metrics": metric, "pooling": "sum,abs", "heatmaps": 0}
+    (slow, theirs), (quick, results) = in_turns(
+        peers, [lambda: ours(model, mlflow_xai.dataset(inputs, masks=masks), **options)]
+    )
+    check(results, theirs, inputs)
+    return times(slow / quick)
+
+
 def single():
-    kinds = {"table": 1024, "small CNN": 128, "ResNet-18": 4}
-    header("One metric alone, against Quantus", "Metric", *(f"{kind}, {rows} rows" for kind, rows in kinds.items()))
-    wanted = {"pixel_flipping": {"steps": 14}, "road": {}, "model_parameter_randomisation": {"stages": 100}}
-    wanted |= SUITE | {name: {} for name in ("pointing_game", "relevance_rank_accuracy", "relevance_mass_accuracy")}
-    for name, given in wanted.items():
-        cells = []
-        for kind, rows in kinds.items():
-            if name == "road" and kind != "small CNN":  # a table has no grid, and Quantus fails on RGB
-                cells.append("")
-                continue
-            model, inputs = models.make(
-                kind, rows * (4 if kind == "ResNet-18" and not given and "sens" not in name else 1)
-            )
-            metric = {name: {"steps": STEPS[kind]} if name == "pixel_flipping" else given}
-            masks = (inputs if kind == "table" else inputs[:, 0]) > 1 if "point" in name or "accuracy" in name else None
-            if masks is not None:
-                masks[..., 0] = True
-            peers = [
-                partial(Peer(model, inputs, batch, DEVICE, masks).quantus, EXPLAINERS[1:], metric)
-                for batch in BATCHES[kind]
-            ]
-            slow, theirs = fastest(*peers, seconds=1)
-            data = partial(mlflow_xai.dataset, inputs, masks=masks)
-            options = {"explainers": EXPLAINERS[1:], "metrics": metric, "pooling": "sum,abs", "heatmaps": 0}
-            quick, results = fastest(
-                lambda model=model, data=data, options=options: ours(model, data(), **options), seconds=1
-            )
-            check(results, theirs, kind != "ResNet-18")
-            cells.append(times(slow / quick))
-        row(name, *cells)
+    header("One metric alone, against Quantus", "Metric", *(f"{kind}, {n} rows" for kind, n in SINGLE_ROWS.items()))
+    wanted = {
+        "pixel_flipping": {"steps": 14},
+        "road": {"noise": 0.01},
+        "model_parameter_randomisation": {"stages": 100},
+    }
+    for name, given in (wanted | SUITE | {name: {} for name in LOCALISATION}).items():
+        # For ROAD a table has no grid, and Quantus fails on RGB.
+        row(
+            name, *("" if name == "road" and kind != "small CNN" else _alone(kind, name, given) for kind in SINGLE_ROWS)
+        )
 
 
 def sensitivity():
     header("Both sensitivities for two explainers", "Model", "Rows", "captum.metrics", "Ours", "Ratio")
     for kind, sizes in ROWS.items():
-        model, inputs = models.make(kind, sizes[-1])
+        model, inputs = models.make(kind, sizes[-1] // (2 if kind == "ResNet-18" else 1))
         peers = [
             partial(Peer(model, inputs, batch, DEVICE).captum_sensitivities, EXPLAINERS) for batch in BATCHES[kind]
         ]
-        (slow, theirs), (quick, results) = fastest(*peers), fastest(partial(ours, model, inputs, metrics=SENSITIVITIES))
+        (slow, theirs), (quick, results) = in_turns(peers, [partial(ours, model, inputs, metrics=SENSITIVITIES)])
         if kind != "ResNet-18":  # Captum does not sum the channels
-            check(results, theirs)
+            check(results, theirs, inputs)
         row(kind, len(inputs), slow, quick, times(slow / quick))
 
 
@@ -216,7 +228,7 @@ def interfaces():
         mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
         Path("config.yaml").write_text(json.dumps(OPTIONS))
         for kind, sizes in ROWS.items():
-            model, inputs = models.make(kind, sizes[-1] // (2 if kind == "ResNet-18" else 1))
+            model, inputs = models.make(kind, sizes[0 if kind == "ResNet-18" else -1])
             labels = np.zeros(len(inputs), dtype=int)
             np.savez("data.npz", inputs=inputs, targets=labels)
             with mlflow.start_run():
