@@ -8,7 +8,7 @@ _LOW_BITS = 0xFFFFFFFF
 
 
 def sort(values: Tensor) -> Tensor:
-    if values.device.type == "cpu":
+    if values.is_cpu:
         return torch.from_numpy(np.sort(values.numpy()))
     return values.sort().values
 

@@ -32,6 +32,17 @@ def halve(inputs: Tensor) -> Tensor:
     return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
+def flattening(layer: Any, shape: tuple[int, ...]) -> Kernel:
+    """A linear layer that reads maps of this shape channels last, as they lie, where flattening would copy them."""
+    weight = layer.weight.unflatten(1, shape).movedim(1, -1).flatten(1)
+    return lambda maps: functional.linear(maps.movedim(1, -1).flatten(1), weight, layer.bias)
+
+
+def channels_last(weight: Tensor) -> Tensor:
+    """`contiguous` would leave the weights of one channel as they are, and torch would not take them for this."""
+    return torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
+
+
 def convolution(layer: Any, weight: Tensor, bias: Tensor | None) -> Kernel | None:
     """A faster `forward` for the layer with these weights, if there is one."""
     plain = type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and layer.groups == max(layer.dilation) == 1
@@ -110,7 +121,7 @@ class Wide(_Convolution):
 
     @cached_property
     def _transposed(self) -> "Wide":
-        return Wide(self.weight.transpose(0, 1).flip(2, 3).contiguous(memory_format=torch.channels_last), None)
+        return Wide(channels_last(self.weight.transpose(0, 1).flip(2, 3)), None)
 
 
 class Narrow(_Convolution):
@@ -128,7 +139,7 @@ class Narrow(_Convolution):
             along = torch.arange(side)[:, None] + padding - stride * offsets
             taps.append(along.masked_fill((along < 0) | (along >= size), size))
         blocks = functional.pad(weight, (0, 1, 0, 1))[:, :, taps[0][:, None, :, None], taps[1][None, :, None, :]]
-        self.backward = blocks.permute(2, 3, 1, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)
+        self.backward = channels_last(blocks.permute(2, 3, 1, 0, 4, 5).flatten(0, 2))
 
     def input_gradient(self, gradient: Tensor, grid: torch.Size) -> Tensor:
         steps, paddings, kept = [], [], []
@@ -142,3 +153,20 @@ class Narrow(_Convolution):
         blocks = functional.conv2d(gradient, self.backward, stride=steps, padding=paddings).permute(0, 2, 3, 1)
         pixels = blocks.unflatten(3, (*self.block, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
         return pixels[:, *kept].permute(0, 3, 1, 2)
+
+    @property
+    def leaves_room(self) -> bool:
+        """Whether the filters fill half a vector at most, so that `pooled` is quicker than the two layers."""
+        return self.stride == self.weight.shape[1] == 1 and len(self.weight) <= 8
+
+    def pooled(self, inputs: Tensor) -> Tensor:
+        """The output after a 2x2 max pool. Without a gradient, the pool's four places are four times the filters."""
+        if inputs.requires_grad:
+            return halve(self(inputs))
+        rows = torch.maximum(*functional.conv2d(inputs, *self._four_places, 2, self.padding).chunk(2, -3))
+        return torch.maximum(*rows.chunk(2, -3))
+
+    @cached_property
+    def _four_places(self) -> tuple[Tensor, Tensor | None]:
+        weight = torch.cat([functional.pad(self.weight, (j, 1 - j, i, 1 - i)) for i in (0, 1) for j in (0, 1)])
+        return channels_last(weight), None if self.bias is None else self.bias.repeat(4)

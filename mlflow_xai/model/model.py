@@ -14,7 +14,8 @@ from mlflow_xai.core.streams import seed_for
 from mlflow_xai.data.outcomes import decide
 from mlflow_xai.model import exported
 from mlflow_xai.model.codes import Embedded
-from mlflow_xai.model.faster import Built, Faster, faster, following
+from mlflow_xai.model.faster import Faster, faster, following
+from mlflow_xai.model.joining import Built
 from mlflow_xai.model.layers import Layers, as_layers
 from mlflow_xai.model.network import Network, Shift, agree, frozen, padded, scripted, slopes, twin
 

@@ -13,6 +13,7 @@ from torch import nn
 import mlflow_xai
 from mlflow_xai.config import Options
 from mlflow_xai.engine.subject import with_model
+from mlflow_xai.model.calls import Watch
 from tests import zoo
 
 X = zoo.normal(12, 6)
@@ -31,6 +32,12 @@ class Ending(nn.Module):
 def opened(model, inputs):
     with torch.no_grad():
         return with_model(model, mlflow_xai.dataset(inputs).samples, Options(), torch.device("cpu"), None).model
+
+
+def calls(network, inputs):
+    with Watch() as watch:
+        network(torch.from_numpy(inputs))
+    return watch.calls
 
 
 def odds(z):
@@ -232,7 +239,7 @@ def test_the_fast_form_folds_batch_norm_only_where_that_is_the_same_function():
     images = zoo.normal(3, 3, 12, 12)
     for source, norms in ((zoo.cnn(), 0), (Shared().eval(), 1)):
         model = opened(source, images)
-        assert sum(isinstance(layer, nn.BatchNorm2d) for layer in model.fast.modules()) == norms
+        assert sum(call.name == "batch_norm" for call in calls(model.fast, images)) == norms
         torch.testing.assert_close(
             model.fast(torch.from_numpy(images)), source(torch.from_numpy(images)), atol=1e-5, rtol=1e-4
         )

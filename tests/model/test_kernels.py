@@ -12,7 +12,7 @@ import mlflow_xai
 from mlflow_xai.model import kernels
 from mlflow_xai.model.winograd import Winograd, repeating
 from tests import zoo
-from tests.model.test_forms import opened
+from tests.model.test_forms import calls, opened
 
 on_x86 = pytest.mark.skipif(not Winograd.suits(torch.empty(64, 64, 3, 3)), reason="Winograd's method is off here.")
 
@@ -91,6 +91,30 @@ def test_flat_backgrounds_keep_captums_ties_and_zeros(pool, exported):
     found = mlflow_xai.explain(zoo.pt2(model, images) if exported else model, images, "saliency", target=1)
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-4)
     assert torch.equal(found == 0, expected == 0)
+
+
+class LeNet(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        first = nn.Conv2d(1, 6, 5, padding=1), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)
+        self.maps = nn.Sequential(*first, nn.Conv2d(6, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
+        self.out, self.ending = nn.Linear(16 * 2 * 3, 3), ending
+        first[1].running_mean.normal_()
+
+    def forward(self, x):
+        flat = self.maps(x)
+        return self.ending(self.out(flat), flat)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("ending", [lambda z, _: z, lambda z, flat: z + flat[:, 7:10]])
+def test_joined_layers_give_the_same_scores_and_gradients_whatever_else_reads_them(ending, exported):
+    source, images = zoo.seeded(lambda: LeNet(ending)), zoo.normal(5, 1, 15, 19)
+    fast = opened(zoo.pt2(source, images) if exported else source, images).fast
+    inputs, signal = torch.from_numpy(images), torch.from_numpy(zoo.normal(5, 3))
+    torch.testing.assert_close(fast(inputs), source(inputs))
+    torch.testing.assert_close(gradient(fast, inputs, signal), gradient(source, inputs, signal))
+    assert not {"batch_norm", "max_pool2d"} & {call.name for call in calls(fast, images)}
 
 
 def test_randomised_models_share_their_kernels_and_keep_their_own_scores():
