@@ -1,5 +1,6 @@
-"""A GPU gives the CPU's scores."""
+"""A GPU gives the CPU's scores. Without one, a stand-in checks that each tensor is where CUDA would need it."""
 
+import contextlib
 import pickle
 
 import cloudpickle
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import mlflow_xai
+from mlflow_xai.api import as_samples, fitted
 from mlflow_xai.config import parse
 from mlflow_xai.core.isolation import isolated
 from mlflow_xai.core.streams import Stream
@@ -16,12 +18,31 @@ from mlflow_xai.engine.job import Work
 from mlflow_xai.engine.runner import Evaluation
 from mlflow_xai.metrics.registry import METRICS
 from tests import zoo
+from tests.engine.pretend import Misplaced, pretended_gpu
 from tests.explainers.test_against_captum import BUILT_IN, AsWritten
 from tests.model.test_forms import CODED, SERIES, Coded, Sequence, TwoInputs
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")
+gpu = contextlib.nullcontext if torch.cuda.is_available() else pretended_gpu
 IMAGES, ALL = zoo.normal(8, 3, 12, 12), [name for name, metric in METRICS.items() if metric.builtin]
 ON_DEVICE = [name for name in BUILT_IN if name not in ("lime", "kernel_shap")]
+
+
+def scaled(model, inputs, target, baseline):
+    return (inputs - baseline) * model(inputs).gather(1, target[:, None])
+
+
+def tiny_pipeline():
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "good", "bad", "film"]
+    tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    config = transformers.DistilBertConfig(
+        vocab_size=9, dim=8, n_layers=1, n_heads=2, hidden_dim=8, initializer_range=1.0
+    )
+    model = zoo.seeded(lambda: transformers.DistilBertForSequenceClassification(config))
+    return transformers.pipeline("text-classification", model, tokenizer=tokenizer, device="cpu")
+
+
 CASES = {
     "eager": lambda: (zoo.seeded(AsWritten), zoo.image_data(), {"explainers": ON_DEVICE[:6], "pooling": "all"}),
     "pt2": lambda: (
@@ -37,38 +58,62 @@ CASES = {
         {"features": {"ab": [0, 1]}, "explainers": ["saliency", "lime", "kernel_shap"]},
     ),
     "two inputs": lambda: (TwoInputs(), mlflow_xai.dataset((IMAGES, zoo.normal(8, 6)), masks=zoo.boxes(8)), {}),
+    "series": lambda: (
+        zoo.seeded(lambda: nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(72, 1))),
+        mlflow_xai.dataset(zoo.normal(8, 2, 20), np.arange(8) % 2, sensitive={"group": np.arange(8) // 4}),
+        {"explainers": ["gradcam", "occlusion", "smoothgrad"], "baseline": zoo.normal(8, 2, 20, seed=1)},
+    ),
+    "callable": lambda: (zoo.mlp(1), zoo.normal(8, 6), {"explainers": {"own": scaled}, "task": "regression"}),
+    "text": lambda: (tiny_pipeline(), mlflow_xai.dataset(["a good film", "a bad film", "bad bad film", "good good a"] * 2), {}),
     "half": lambda: (zoo.mlp().half(), zoo.normal(8, 6), {}),
     "stored": lambda: (None, mlflow_xai.dataset(IMAGES, masks=zoo.boxes(8), attributions={"a": IMAGES**3}), {}),
 }
 
 
+def test_the_stand_in_refuses_what_cuda_does():
+    with pretended_gpu():
+        there = torch.ones(3, device="cuda")
+        assert (there[torch.arange(2)] * torch.tensor(2)).device.type == "cuda"
+        for wrong in (there.numpy, lambda: there + torch.ones(3), lambda: torch.ones(3)[there.long()]):
+            with pytest.raises(Misplaced):
+                wrong()
+
+
 def test_the_random_streams_are_the_same():
-    cpu, gpu = (Stream(0, "test", np.arange(9), torch.device(name)) for name in ("cpu", "cuda"))
-    assert torch.equal(cpu.bits(999, range(3)), gpu.bits(999, range(3)).cpu())
-    assert torch.equal(cpu.permutation(999), gpu.permutation(999).cpu())
+    with gpu():
+        here, there = (Stream(0, "test", np.arange(9), torch.device(name)) for name in ("cpu", "cuda"))
+        assert torch.equal(here.bits(999, range(3)), there.bits(999, range(3)).cpu())
+        assert torch.equal(here.permutation(999), there.permutation(999).cpu())
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_scores_are_the_same(case):
     model, data, options = CASES[case]()
-    cpu, gpu = (zoo.evaluate(model, data, metrics=ALL, device=device, **options) for device in ("cpu", "cuda"))
-    assert cpu.scores.keys() == gpu.scores.keys()
+    here = zoo.evaluate(model, data, metrics=ALL, **options)
+    with gpu():
+        there = zoo.evaluate(model, data, metrics=ALL, device="cuda", **options)
+    assert here.scores.keys() == there.scores.keys()
     # Rounding can flip a ReLU or a near tie, which moves a single score by more than itself.
-    close = np.isclose(cpu.samples["value"], gpu.samples["value"], rtol=5e-3, atol=5e-3, equal_nan=True)
-    assert close.mean() > 0.98, cpu.samples[~close].value_counts(["explainer", "metric"])
-    assert "data:image" in gpu._repr_html_()
+    close = np.isclose(here.samples["value"], there.samples["value"], rtol=5e-3, atol=5e-3, equal_nan=True)
+    assert close.mean() > 0.98, here.samples[~close].value_counts(["explainer", "metric"])
+    assert "data:image" in there._repr_html_()
 
 
-def test_a_job_that_was_made_on_the_cpu_runs_on_a_workers_gpu():
-    model, data, options = CASES["pt2"]()
+@pytest.mark.parametrize("case", CASES)
+def test_a_job_that_was_made_on_the_cpu_runs_on_a_workers_gpu(case):
+    model, data, options = CASES[case]()
     with isolated():
-        job = Evaluation(model, data.samples, parse(options | {"device": "cpu"})).job
-        sent = pickle.loads(cloudpickle.dumps(job)).to(torch.device("cuda"))
-        (here,), (there,) = (each.run(Work("main", np.arange(8))) for each in (job, sent))
+        options = parse(options | {"device": "cpu", "metrics": ALL})
+        job = Evaluation(*fitted(model, as_samples(data, options), options)).job
+        sent, (here,) = pickle.loads(cloudpickle.dumps(job)), job.run(Work("main", np.arange(4)))
+        with gpu():
+            (there,) = sent.to(torch.device("cuda", 0)).run(Work("main", np.arange(4)))
+    assert here.values.keys() == there.values.keys()
     for key in (key for key in here.values if "faithfulness_correlation" in key):
         np.testing.assert_allclose(there.values[key], here.values[key], atol=1e-3)
 
 
+@on_a_gpu
 def test_a_gpu_that_runs_out_gets_smaller_passes():
     images, options = (
         zoo.normal(64, 3, 96, 96),
