@@ -64,7 +64,7 @@ CASES = {
         {"explainers": ["gradcam", "occlusion", "smoothgrad"], "baseline": zoo.normal(8, 2, 20, seed=1)},
     ),
     "callable": lambda: (zoo.mlp(1), zoo.normal(8, 6), {"explainers": {"own": scaled}, "task": "regression"}),
-    "text": lambda: (tiny_pipeline(), mlflow_xai.dataset(["a good film", "a bad film", "bad bad film", "good good a"] * 2), {}),
+    "text": lambda: (tiny_pipeline(), mlflow_xai.dataset(["a good film", "a bad film", "bad bad a"] * 2), {}),
     "half": lambda: (zoo.mlp().half(), zoo.normal(8, 6), {}),
     "stored": lambda: (None, mlflow_xai.dataset(IMAGES, masks=zoo.boxes(8), attributions={"a": IMAGES**3}), {}),
 }
