@@ -61,7 +61,7 @@ class _Convolution(ABC):
         self.weight, self.bias, self.stride, self.padding = weight, bias, stride, padding
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if inputs.ndim != 4 or torch.is_autocast_enabled("cpu"):
+        if inputs.ndim != 4 or not len(inputs) or torch.is_autocast_enabled("cpu"):
             return self.direct(inputs)
         wanted = inputs.requires_grad and torch.is_grad_enabled()
         return _Differentiable.apply(inputs, self) if wanted else self.output(inputs, keep_ties=False)
@@ -97,7 +97,7 @@ class Wide(_Convolution):
         self._tiled: dict[torch.Size, Kernel] = {}
 
     def output(self, inputs: Tensor, keep_ties: bool) -> Tensor:
-        if not Winograd.pays(self.weight, inputs.shape[2:]):
+        if not Winograd.pays(self.weight, inputs.shape):
             return self.direct(inputs)
         if not keep_ties or not (tied := repeating(inputs)).any():
             return self._winograd(inputs)

@@ -43,8 +43,6 @@ class Model:
     no_gradient: Skip | None = None
     embedded: Embedded | None = None
     _built: Built = field(default_factory=dict)
-    _sibling: "Model | None" = None
-    """A variant whose check of its fast form holds for this one too."""
     _made: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,9 +65,9 @@ class Model:
         return self._once("fast", self._speed_up)
 
     def _speed_up(self) -> Network:
-        if self._sibling is None:
-            return self._faster().network
-        return following(self._sibling._faster().recipe, self._slow(), self._built)
+        if "recipe" in self._made:
+            return following(self._made["recipe"], self._slow(), self._built)
+        return self._faster().network
 
     def _slow(self) -> Network:
         return self.hookable if self.convolutional else self.plain
@@ -174,8 +172,7 @@ class Model:
             if isinstance(layers, Layers):
                 layers = replace(layers, module=twin(layers.module, replaced))
             variants.append(self._variant(self.plain.but(module=_with(self.plain.module, replaced)), layers))
-        for variant in variants[:-1]:
-            variant._sibling = variants[-1]
+            variants[-1]._made["recipe"] = self._faster().recipe
         return variants
 
     def _variant(self, plain: Network, layers: Layers | Skip | None) -> "Model":

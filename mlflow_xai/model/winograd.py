@@ -58,14 +58,22 @@ def _transforms(rows: int, height: int, width: int) -> list[Callable[[Tensor], T
     return [_times(into[by_tile]), _times(back[:, by_tile])]
 
 
+def _tiles(grid: Sequence[int]) -> int:
+    return math.prod(-(-side // _TILE) for side in grid)
+
+
+def _chunk_rows(channels: int, grid: Sequence[int]) -> int:
+    return max(1, _CHUNK_VALUES // (_tiles(grid) * _SPAN**2 * channels))
+
+
 class Winograd:
     """A convolution with a stride and a padding of 1, on one grid. It has no gradient."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, grid: Sequence[int]) -> None:
         self.width, channels = weight.shape[:2]
-        points, tiles = _SPAN**2, math.prod(-(-side // _TILE) for side in grid)
+        points, tiles = _SPAN**2, _tiles(grid)
         # The layout that oneDNN wants for the weights depends on the number of tiles, so that never changes.
-        self.rows = max(1, _CHUNK_VALUES // (tiles * points * channels))
+        self.rows = _chunk_rows(channels, grid)
         self.shape, self.settings = (1, points * channels, self.rows * tiles, 1), ((0, 0), (1, 1), (1, 1), points)
         self.into, self.back = _transforms(self.rows, *grid)
         evaluate = torch.from_numpy(np.kron(_powers(3), _powers(3))).to(weight)
@@ -83,9 +91,11 @@ class Winograd:
         return bool(onednn and x86 and wide and weight.shape[2:] == (3, 3) and weight.dtype == torch.float32)
 
     @staticmethod
-    def pays(weight: Tensor, grid: Sequence[int]) -> bool:
-        """Whether the grid fills the tiles, and is small enough for the products to outweigh the transforms."""
-        return min(grid) >= 4 and math.prod(grid) <= min(128, *weight.shape[:2]) ** 2
+    def pays(weight: Tensor, shape: Sequence[int]) -> bool:
+        """Whether such inputs fill the tiles and half a chunk, and the products outweigh the transforms."""
+        rows, channels, *grid = shape
+        filled = min(grid) >= _TILE and 2 * rows >= _chunk_rows(channels, grid)
+        return filled and math.prod(grid) <= min(128, *weight.shape[:2]) ** 2
 
     def __call__(self, inputs: Tensor) -> Tensor:
         parts = [self._chunk(some) for some in inputs.permute(0, 2, 3, 1).split(self.rows)]

@@ -67,7 +67,8 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
     def run() -> Tensor:
         falls = batch.f(batch.scores)[:, None] - batch.sweep(len(members), change, batch.f)
         # The same input rounds differently at another place in a pass, which must not pass for an effect.
-        rounding = 4 * torch.finfo(falls.dtype).eps * batch.scores.abs().amax(1)
+        size = torch.maximum(batch.f(batch.scores).abs(), batch.scores.amax(1).abs())
+        rounding = 4 * torch.finfo(falls.dtype).eps * size
         level = (falls.amax(1) - falls.amin(1) <= rounding) | query.is_at(query.reference(batch.removed))
         return falls.masked_fill(level[:, None], 0)
 

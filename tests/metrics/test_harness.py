@@ -94,6 +94,13 @@ def test_rounding_does_not_pass_for_the_effect_of_a_removal(rows, activation):
     assert zoo.evaluate(model, inputs, explainers="saliency", **options).samples["value"].isna().all()
 
 
+def test_a_masked_class_does_not_make_real_effects_look_like_rounding():
+    model, inputs = zoo.linear(zoo.normal(3, 6)), zoo.normal(8, 6)
+    model[1].bias.data[2] = -1e9
+    results = zoo.evaluate(model, inputs, explainers="input_x_gradient", metrics="faithfulness_correlation", baseline=0)
+    np.testing.assert_allclose(zoo.scores(results, "faithfulness_correlation"), 1, atol=1e-5)
+
+
 def test_a_flat_map_scores_what_chance_does():
     data = mlflow_xai.dataset(X, masks=MASKS, attributions={"flat": np.full((ROWS, 12, 12), 0.3)})
     results = zoo.evaluate(zoo.cnn(), data, metrics=ON_STORED_MAPS)

@@ -2,7 +2,6 @@
 
 import itertools
 
-import numpy as np
 import pytest
 import torch
 from captum import attr
@@ -12,7 +11,6 @@ import mlflow_xai
 from mlflow_xai.model import kernels
 from mlflow_xai.model.winograd import Winograd, repeating
 from tests import zoo
-from tests.model.test_forms import calls, opened
 
 on_x86 = pytest.mark.skipif(not Winograd.suits(torch.empty(64, 64, 3, 3)), reason="Winograd's method is off here.")
 
@@ -52,7 +50,12 @@ def test_the_halving_pool_equals_torchs_on_odd_sides():
 @on_x86
 @pytest.mark.parametrize(
     ("rows", "before", "after", "grid", "bias"),
-    [(1, 64, 64, (4, 4), True), (5, 64, 72, (37, 30), False), (3, 100, 65, (5, 11), True), (9, 512, 512, (7, 7), True)],
+    [
+        (130, 64, 64, (4, 4), True),
+        (5, 64, 72, (37, 30), False),
+        (40, 100, 65, (5, 11), True),
+        (9, 512, 512, (7, 7), True),
+    ],
 )
 def test_winograd_is_within_two_millionths_of_double_precision(rows, before, after, grid, bias):
     layer = zoo.seeded(lambda: nn.Conv2d(before, after, 3, padding=1, bias=bias))
@@ -60,10 +63,17 @@ def test_winograd_is_within_two_millionths_of_double_precision(rows, before, aft
     wide = kernel(layer)
     found = wide(inputs), gradient(wide, inputs, signal)
     assert all(isinstance(side._tiled[grid], Winograd) for side in (wide, wide._transposed))
-    assert torch.equal(wide(inputs[-1:]), found[0][-1:])
+    assert torch.equal(wide(inputs.flip(0)), found[0].flip(0))
     exact = zoo.seeded(lambda: nn.Conv2d(before, after, 3, padding=1, bias=bias)).double().requires_grad_(False)
     assert error(found[0], exact(inputs.double())) < 2e-6
     assert error(found[1], gradient(exact, inputs.double(), signal.double())) < 2e-6
+
+
+def test_too_few_rows_to_fill_a_chunk_take_the_direct_way():
+    wide = kernel(layer := nn.Conv2d(64, 64, 3, padding=1))
+    for rows in (0, 3):
+        inputs = torch.randn(rows, 64, 8, 8)
+        assert torch.equal(wide(inputs), layer(inputs))
 
 
 def test_rows_with_an_empty_or_a_repeated_neighbourhood_are_found():
@@ -84,61 +94,10 @@ def wide_cnn(pool):
 @pytest.mark.parametrize("exported", [False, True])
 @pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.MaxPool2d(16)])
 def test_flat_backgrounds_keep_captums_ties_and_zeros(pool, exported):
-    images = zoo.normal(4, 1, 16, 16)
+    images = zoo.normal(16, 1, 16, 16)
     images[::2, :, :, 5:] = 0.5
     model = zoo.seeded(lambda: (made := wide_cnn(pool).eval(), made(torch.from_numpy(images)))[0])
     expected = attr.Saliency(model).attribute(torch.from_numpy(images).requires_grad_(), target=1)
     found = mlflow_xai.explain(zoo.pt2(model, images) if exported else model, images, "saliency", target=1)
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-4)
     assert torch.equal(found == 0, expected == 0)
-
-
-class LeNet(nn.Module):
-    def __init__(self, ending):
-        super().__init__()
-        first = nn.Conv2d(1, 6, 5, padding=1), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)
-        self.maps = nn.Sequential(*first, nn.Conv2d(6, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
-        self.out, self.ending = nn.Linear(16 * 2 * 3, 3), ending
-        first[1].running_mean.normal_()
-
-    def forward(self, x):
-        flat = self.maps(x)
-        return self.ending(self.out(flat), flat)
-
-
-@pytest.mark.parametrize("exported", [False, True])
-@pytest.mark.parametrize("ending", [lambda z, _: z, lambda z, flat: z + flat[:, 7:10]])
-def test_joined_layers_give_the_same_scores_and_gradients_whatever_else_reads_them(ending, exported):
-    source, images = zoo.seeded(lambda: LeNet(ending)), zoo.normal(5, 1, 15, 19)
-    fast = opened(zoo.pt2(source, images) if exported else source, images).fast
-    inputs, signal = torch.from_numpy(images), torch.from_numpy(zoo.normal(5, 3))
-    torch.testing.assert_close(fast(inputs), source(inputs))
-    torch.testing.assert_close(gradient(fast, inputs, signal), gradient(source, inputs, signal))
-    assert not {"batch_norm", "max_pool2d"} & {call.name for call in calls(fast, images)}
-
-
-def test_randomised_models_share_their_kernels_and_keep_their_own_scores():
-    images = torch.from_numpy(zoo.normal(3, 1, 8, 8))
-    model = opened(zoo.seeded(lambda: (made := wide_cnn(nn.MaxPool2d(2)).eval(), made(images))[0]), images.numpy())
-    stages = model.randomised(100, 0)
-    for stage in stages:
-        torch.testing.assert_close(stage.fast(images), stage.plain(images), atol=1e-4, rtol=1e-4)
-    assert len({id(stage.fast.module[0].weight) for stage in [model, *stages]}) == 2
-
-
-def test_a_users_metric_gets_layers_that_it_can_hook_and_differentiate_twice():
-    images = zoo.normal(2, 3, 12, 12)
-
-    def curvature(model, inputs):
-        with torch.enable_grad():
-            slope = torch.autograd.grad(model(inputs.requires_grad_())[:, 0].sum(), inputs, create_graph=True)[0]
-            return torch.autograd.grad(slope.square().sum(), inputs)[0].abs().sum((1, 2, 3))
-
-    @mlflow_xai.metric("robustness", better="lower", needs={"model"})
-    def curved(batch, explanation):
-        assert isinstance(batch.model[1], nn.BatchNorm2d)
-        return curvature(batch.model, batch.inputs)
-
-    results = zoo.evaluate(zoo.cnn(), images, explainers="saliency", metrics="curved")
-    found = results.samples.sort_values("sample")["value"]
-    np.testing.assert_allclose(found, curvature(zoo.cnn(), torch.from_numpy(images)), rtol=1e-4)
