@@ -134,8 +134,9 @@ class Model:
         return layers
 
     def pass_rows(self, inputs: Tensor) -> int:
-        """How many rows of this shape go through the model at once."""
-        return max(1, min(MOST_PASS_ROWS, int(self.plain.meter.budget / (self.footprint * inputs[0].numel()))))
+        """How many rows of this shape go through the model at once: whole eights, as kernels take them, if they fit."""
+        rows = min(MOST_PASS_ROWS, int(self.plain.meter.budget / (self.footprint * inputs[0].numel())))
+        return rows - rows % 8 or max(1, rows)
 
     def scores(self, inputs: Tensor) -> Tensor:
         """(rows, classes): f for every class."""

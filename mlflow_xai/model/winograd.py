@@ -63,7 +63,8 @@ def _tiles(grid: Sequence[int]) -> int:
 
 
 def _chunk_rows(channels: int, grid: Sequence[int]) -> int:
-    return max(1, _CHUNK_VALUES // (_tiles(grid) * _SPAN**2 * channels))
+    """A power of two, which passes are likely to be a multiple of."""
+    return 2 ** int(math.log2(max(1, _CHUNK_VALUES / (_tiles(grid) * _SPAN**2 * channels))))
 
 
 class Winograd:
