@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -34,8 +35,8 @@ def halve(inputs: Tensor) -> Tensor:
 
 def flattening(layer: Any, shape: tuple[int, ...]) -> Kernel:
     """A linear layer that reads maps of this shape channels last, as they lie, where flattening would copy them."""
-    weight = layer.weight.unflatten(1, shape).movedim(1, -1).flatten(1)
-    return lambda maps: functional.linear(maps.movedim(1, -1).flatten(1), weight, layer.bias)
+    weight, bias = layer.weight.unflatten(1, shape).movedim(1, -1).flatten(1), layer.bias
+    return lambda maps: functional.linear(maps.movedim(1, -1).flatten(1), weight, bias)
 
 
 def channels_last(weight: Tensor) -> Tensor:
@@ -110,11 +111,13 @@ class Wide(_Convolution):
         grid = inputs.shape[2:]
         if grid in self._tiled:
             return self._tiled[grid](inputs)
-        tiled = Winograd(self.weight, self.bias, grid)
-        found = tiled(inputs)
-        right = agree(found[:1, :, :5, :5], self.direct(inputs[:1, :, :6, :6])[..., :5, :5])
-        self._tiled[grid] = tiled if right else self.direct
-        return found if right else self.direct(inputs)
+        with suppress(AttributeError, RuntimeError):  # it leans on calls that torch does not promise to keep
+            found = (tiled := Winograd(self.weight, self.bias, grid))(inputs)
+            if agree(found[:1, :, :5, :5], self.direct(inputs[:1, :, :6, :6])[..., :5, :5]):
+                self._tiled[grid] = tiled
+                return found
+        self._tiled[grid] = self.direct
+        return self.direct(inputs)
 
     def input_gradient(self, gradient: Tensor, grid: torch.Size) -> Tensor:
         return self._transposed.output(gradient, keep_ties=True)

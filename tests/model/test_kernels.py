@@ -69,6 +69,13 @@ def test_winograd_is_within_two_millionths_of_double_precision(rows, before, aft
     assert error(found[1], gradient(exact, inputs.double(), signal.double())) < 2e-6
 
 
+@on_x86
+def test_a_layer_convolves_directly_if_torch_drops_the_packed_call(monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_convolution_pointwise", torch.ops.aten.relu)
+    wide, inputs = kernel(layer := nn.Conv2d(64, 64, 3, padding=1)), torch.randn(2, 64, 56, 56)
+    assert torch.equal(wide(inputs), layer(inputs))
+
+
 def test_too_few_rows_to_fill_a_chunk_take_the_direct_way():
     wide = kernel(layer := nn.Conv2d(64, 64, 3, padding=1))
     for rows in (0, 3):
