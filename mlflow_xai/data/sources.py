@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, d
 
 from mlflow_xai.core.errors import InputError, first_line, listing
 
-CHUNK_BYTES = 2**24
+_CHUNK_BYTES = 2**24
+"""Digests depend on it, so it must stay as it is."""
 
 
 class Source(ABC):
@@ -34,7 +35,7 @@ class Source(ABC):
     def chunks(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """Every row, with its position, a few megabytes at a time."""
         row_bytes = sum(part.nbytes for part in self.read(np.arange(1)))
-        for rows in self.batches(np.arange(len(self)), max(1, CHUNK_BYTES // max(1, row_bytes))):
+        for rows in self.batches(np.arange(len(self)), max(1, _CHUNK_BYTES // max(1, row_bytes))):
             yield rows, self.read(rows)
 
     def digest(self) -> str:

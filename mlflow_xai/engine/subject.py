@@ -16,7 +16,7 @@ from mlflow_xai.data.images import ImageFiles, Processing
 from mlflow_xai.data.layout import layout, positions
 from mlflow_xai.data.profile import Baseline, Profile, baseline, commonest, profile
 from mlflow_xai.data.samples import Samples
-from mlflow_xai.data.sources import CHUNK_BYTES, Source, Table
+from mlflow_xai.data.sources import Source, Table
 from mlflow_xai.data.texts import Texts, Tokens
 from mlflow_xai.engine.progress import bar
 from mlflow_xai.model import codes
@@ -26,6 +26,8 @@ from mlflow_xai.model.opening import copy_of, open_model
 from mlflow_xai.model.text import OnEmbeddings
 
 _PROBE_ROWS = {"table": 16, "mixed": 4}
+_CHUNK_VALUES = 2**20
+"""Read at a time. Larger chunks leave holes in the heap, and the peak then grows with the data."""
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Subject:
         return np.split(rows, range(size, len(rows), size)) if self.source is None else self.source.batches(rows, size)
 
     def chunks(self, shown: bool = False) -> Iterator[tuple[np.ndarray, Tensor]]:
-        size = max(1, CHUNK_BYTES // (4 * int(np.prod(self.features.shape))))
+        size = max(1, _CHUNK_VALUES // int(np.prod(self.features.shape)))
         for rows in bar(self.batches(np.arange(self.size), size), "Reading the data", shown):
             yield rows, self.load(rows)
 
