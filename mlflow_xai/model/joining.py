@@ -49,7 +49,7 @@ def _join_convolution(name: str, layer: Any, after: dict[nn.Module, Any], built:
         norm.forward = _unchanged
     pool: Any = after.get(norm or layer)
     pool = after.get(pool) if type(pool) is nn.ReLU else pool
-    if kernels.halves(pool) and isinstance(layer.forward, kernels.Narrow) and layer.forward.leaves_room:
+    if kernels.halves(pool) and isinstance(layer.forward, kernels.Slim):
         layer.forward, pool.forward = layer.forward.pooled, _unchanged
 
 

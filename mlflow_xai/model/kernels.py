@@ -54,7 +54,10 @@ def convolution(layer: Any, weight: Tensor, bias: Tensor | None) -> Kernel | Non
         return None
     if stride == padding == 1 and Winograd.suits(weight):
         return Wide(weight, bias)
-    return Narrow(weight, bias, stride, padding) if layer.in_channels <= 8 and stride <= 2 and padding < size else None
+    if layer.in_channels > 8 or stride > 2 or padding >= size:
+        return None
+    slim = layer.in_channels == stride == 1 and layer.out_channels <= 8
+    return Slim(weight, bias, padding) if slim else Narrow(weight, bias, stride, padding)
 
 
 class _Convolution(ABC):
@@ -157,19 +160,30 @@ class Narrow(_Convolution):
         pixels = blocks.unflatten(3, (*self.block, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
         return pixels[:, *kept].permute(0, 3, 1, 2)
 
-    @property
-    def leaves_room(self) -> bool:
-        """Whether the filters fill half a vector at most, so that `pooled` is quicker than the two layers."""
-        return self.stride == self.weight.shape[1] == 1 and len(self.weight) <= 8
+
+class Slim(Narrow):
+    """A convolution of one channel by up to eight filters, which fills the vectors with neighbouring outputs."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, padding: int) -> None:
+        super().__init__(weight, bias, 1, padding)
+        self._blocks = {}
+        for down in (1, 2):
+            shifted = [functional.pad(weight, (j, 1 - j, i, down - 1 - i)) for i in range(down) for j in (0, 1)]
+            self._blocks[down] = channels_last(torch.cat(shifted)), None if bias is None else bias.repeat(2 * down)
+
+    def _in_blocks(self, inputs: Tensor, down: int, spare: int = 0) -> Tensor:
+        """The outputs of each block, two wide and so many high, as channels. oneDNN's own padding is slower."""
+        inputs = functional.pad(inputs, (self.padding, self.padding + spare, self.padding, self.padding))
+        return functional.conv2d(inputs, *self._blocks[down], (down, 2))
+
+    def output(self, inputs: Tensor, keep_ties: bool) -> Tensor:
+        width = inputs.shape[3] + 2 * self.padding - self.weight.shape[3] + 1
+        pairs = self._in_blocks(inputs, 1, width % 2).permute(0, 2, 3, 1)
+        return pairs.reshape(*pairs.shape[:2], -1, len(self.weight))[:, :, :width].permute(0, 3, 1, 2)
 
     def pooled(self, inputs: Tensor) -> Tensor:
-        """The output after a 2x2 max pool. Without a gradient, the pool's four places are four times the filters."""
+        """The output after a 2x2 max pool."""
         if inputs.requires_grad:
             return halve(self(inputs))
-        rows = torch.maximum(*functional.conv2d(inputs, *self._four_places, 2, self.padding).chunk(2, -3))
+        rows = torch.maximum(*self._in_blocks(inputs, 2).chunk(2, -3))
         return torch.maximum(*rows.chunk(2, -3))
-
-    @cached_property
-    def _four_places(self) -> tuple[Tensor, Tensor | None]:
-        weight = torch.cat([functional.pad(self.weight, (j, 1 - j, i, 1 - i)) for i in (0, 1) for j in (0, 1)])
-        return channels_last(weight), None if self.bias is None else self.bias.repeat(4)

@@ -28,7 +28,7 @@ def error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-def test_a_narrow_convolutions_gradient_equals_torchs_for_every_geometry():
+def test_a_narrow_convolution_and_its_gradient_equal_torchs_for_every_geometry():
     torch.manual_seed(0)
     for channels, size, stride, padding, grid in itertools.product(
         (1, 3, 6), (1, 2, 3, 4, 7), (1, 2), (0, 1, 3), ((9, 12), (8, 7))
@@ -38,7 +38,16 @@ def test_a_narrow_convolutions_gradient_equals_torchs_for_every_geometry():
         if padding < size:
             inputs = torch.randn(2, channels, *grid, dtype=torch.float64)
             signal = torch.randn_like(layer(inputs))
+            torch.testing.assert_close(kernel(layer)(inputs), layer(inputs))
             torch.testing.assert_close(gradient(kernel(layer), inputs, signal), gradient(layer, inputs, signal))
+
+
+@pytest.mark.parametrize(("filters", "size", "side"), [(8, 3, 28), (6, 5, 28), (4, 7, 45), (1, 2, 9)])
+def test_a_slim_convolution_keeps_the_ties_of_a_flat_background(filters, size, side):
+    slim = kernel(zoo.seeded(lambda: nn.Conv2d(1, filters, size)))
+    found = slim(torch.from_numpy(zoo.normal(64, 1, 1, 1)).expand(-1, 1, side, side))
+    assert isinstance(slim, kernels.Slim)
+    assert (found == found[..., :1, :1]).all()
 
 
 def test_the_halving_pool_equals_torchs_on_odd_sides():
