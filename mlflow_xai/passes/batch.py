@@ -52,7 +52,12 @@ class Batch:
     @property
     def baseline(self) -> Any:
         """What removed features are replaced by, in the shape of `inputs`."""
-        return as_users(self.features, self.query.reference(self.removed))
+        return as_users(self.features, self.reference)
+
+    @cached_property
+    def reference(self) -> Tensor:
+        """The baseline of each row, in the engine's layout."""
+        return self.query.reference(self.removed)
 
     @property
     def model(self) -> UserModel:

@@ -14,8 +14,7 @@ from mlflow_xai.passes.batch import Batch, Explanation
 def without(batch: Batch, gone: Tensor) -> Tensor:
     """The inputs, less the features that are 1 in (draws, rows, features)."""
     inputs = batch.query.inputs
-    reference = batch.remember("reference", lambda: batch.query.reference(batch.removed))
-    return torch.lerp(inputs, reference, batch.features.spread(gone.to(inputs.dtype)))
+    return torch.lerp(inputs, batch.reference, batch.features.spread(gone.to(inputs.dtype)))
 
 
 def at_baseline(batch: Batch, baseline: Baseline) -> Tensor:
@@ -69,7 +68,7 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
         # The same input rounds differently at another place in a pass, which must not pass for an effect.
         size = torch.maximum(batch.f(batch.scores).abs(), batch.scores.amax(1).abs())
         rounding = 4 * torch.finfo(falls.dtype).eps * size
-        level = (falls.amax(1) - falls.amin(1) <= rounding) | query.is_at(query.reference(batch.removed))
+        level = (falls.amax(1) - falls.amin(1) <= rounding) | query.is_at(batch.reference)
         return falls.masked_fill(level[:, None], 0)
 
     falls = batch.remember(("subsets", runs, fraction), run)
