@@ -127,7 +127,7 @@ def single():
     header("One metric alone, against Quantus", "Metric", *(f"{kind}, {n} rows" for kind, n in SINGLE_ROWS.items()))
     wanted = {
         "pixel_flipping": {"steps": 14},
-        "road": {"noise": 0.01},
+        "road": {},
         "model_parameter_randomisation": {"stages": 100},
     }
     for name, given in (wanted | SUITE | {name: {} for name in LOCALISATION}).items():
