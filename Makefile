@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint benchmark
 
@@ -19,13 +20,16 @@ lint: $(VENV)/.installed-dev
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.speed
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear $(VENV)
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+# pip would compile every module of every library, on one core, and the demo imports few of them.
+$(VENV)/.installed: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
+	$(INSTALL) --no-compile --editable .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+# The tests start many processes, so here all is compiled, on every core. A few libraries ship files that cannot be.
+$(VENV)/.installed-dev: pyproject.toml constraints.txt $(VENV)/pyvenv.cfg
+	$(INSTALL) --no-compile --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@ $(VENV)/.installed

@@ -1,4 +1,4 @@
-python: "3.11.7"
+python: "3.14.8"
 dependencies:
   - --constraint constraints.txt
   - .

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mlflow_xai.fairness.aif360 import reweigh
     from mlflow_xai.metrics.registry import metric
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "InputError",
     "Results",

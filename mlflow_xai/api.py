@@ -1,5 +1,6 @@
 """The public functions. Each imports the heavy libraries that it needs when it is called."""
 
+# Strings, so that a notebook can show signatures whose types are imported only for the type checker.
 from __future__ import annotations
 
 import os

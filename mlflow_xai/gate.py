@@ -19,7 +19,7 @@ class Requirement:
     bound: float
 
     @classmethod
-    def parse(cls, text: str) -> "Requirement":
+    def parse(cls, text: str) -> Requirement:
         found = _FORM.fullmatch(text)
         if not found:
             raise InputError(

@@ -3,14 +3,34 @@
 import inspect
 import logging
 from collections.abc import Mapping
+from functools import wraps
 from typing import Any
 
+import mlflow
 from mlflow.models.evaluation import EvaluationResult, ModelEvaluator
 
 _logger = logging.getLogger("mlflow_xai")
 _TASKS = {"classifier": "classification", "regressor": "regression", None: "classification"}
 _COMMON_KEYS = {"metric_prefix", "seed", "batch_size", "device", "threshold", "step", "workers", "task", "progress"}
 """Options of ours that could as well be meant for another evaluator."""
+
+
+def _checked(load: Any) -> Any:
+    """MLflow loads the model before it calls any evaluator, which is too late for a model that crashes Python."""
+
+    @wraps(load)
+    def checked_load(model_uri: str, env_manager: str, *args: Any, **kwargs: Any) -> Any:
+        from mlflow_xai.tracking import compatibility
+
+        # A model in an environment of its own runs on the Python that logged it.
+        flavours = mlflow.models.Model.load(model_uri).flavors if env_manager == "local" else {}
+        with compatibility.loading(model_uri, flavours):
+            return load(model_uri, env_manager, *args, **kwargs)
+
+    return checked_load
+
+
+mlflow.pyfunc._load_model_or_server = _checked(mlflow.pyfunc._load_model_or_server)
 
 
 class _Logged(dict[str, float]):

@@ -1,6 +1,7 @@
 """The two ways in which work is refused: bad input, and a need that is not met."""
 
 import difflib
+import platform
 from collections.abc import Iterable
 from enum import StrEnum
 
@@ -61,6 +62,15 @@ def unknown(what: str, name: object, known: Iterable[object]) -> InputError:
     hint = f" Did you mean {listing([folded[nearest[0]]])}?" if nearest else ""
     choices = f"Choose from: {listing(known, 50)}." if known else "There are none to choose from."
     return InputError(f"Unknown {what} {name!r}.{hint} {choices}")
+
+
+def foreign_bytecode(origin: str) -> InputError:
+    """The error for a model that was pickled with another Python's bytecode, which this one would crash on."""
+    return InputError(
+        f"The model was pickled with the bytecode of {origin}, which Python {platform.python_version()} cannot run. "
+        f"Load it with {origin} and log it anew as pt2, with mlflow.pytorch.log_model(model, input_example=rows[:2]), "
+        "or move its classes and functions into a module that you pass as `code_paths`."
+    )
 
 
 def first_line(error: BaseException) -> str:

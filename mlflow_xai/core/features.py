@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Kind = Literal["table", "series", "image", "volume", "text", "mixed"]
+type Kind = Literal["table", "series", "image", "volume", "text", "mixed"]
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Features:
             return int(self.owners.max()) + 1
         return math.prod(self.shape if self.flat else self.grid)
 
-    def to(self, device: torch.device) -> "Features":
+    def to(self, device: torch.device) -> Features:
         return self if self.owners is None else replace(self, owners=self.owners.to(device))
 
-    def fitted(self, inputs: Tensor) -> "Features":
+    def fitted(self, inputs: Tensor) -> Features:
         """The layout of this batch. Only text differs from batch to batch."""
         return replace(self, shapes=(tuple(inputs.shape[1:]),)) if self.kind == "text" else self
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-Array = Any
+type Array = Any
 
 
 def _largest(values: Array, axis: int) -> Array:

@@ -1,6 +1,7 @@
 """A metric's or an explainer's parameters, read from its function's signature."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Annotated, Any
@@ -17,10 +18,18 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 Fractions = Annotated[tuple[Fraction, ...], Field(min_length=1, max_length=1000)]
 
 
+def accepts(function: Callable[..., Any], name: str) -> bool:
+    """Whether the function has a parameter of that name."""
+    return name in inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+
+
 @cache
 def declared(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The keyword-only parameters that have defaults."""
-    parameters = inspect.signature(function, eval_str=True).parameters
+    try:
+        parameters = inspect.signature(function, eval_str=True).parameters
+    except NameError:  # a type that is imported only for the type checker
+        parameters = inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
     return {name: p for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
 
 

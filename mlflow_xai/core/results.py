@@ -14,7 +14,7 @@ from mlflow_xai.core.statistics import Mean, holm, mean_of, oriented, verdict
 FORMAT_VERSION = 1
 RANDOM = "random"
 """The name of the control that explainers must beat."""
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 _COLUMNS = {
     "summary": "explainer metric n mean ci_low ci_high std median undefined why_undefined gain p_value verdict",
@@ -33,7 +33,7 @@ class Scores(NamedTuple):
     values: np.ndarray
     clusters: np.ndarray | None = None
 
-    def less(self, other: "Scores") -> "Scores":
+    def less(self, other: Scores) -> Scores:
         """The differences on the samples that both have."""
         if self.samples is other.samples:
             return self._replace(values=self.values - other.values)

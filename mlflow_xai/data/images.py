@@ -108,7 +108,7 @@ class ImageFiles(Source):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def resized(self, given: ImageOptions | None, channels: int | None, size: tuple[int, int] | None) -> "ImageFiles":
+    def resized(self, given: ImageOptions | None, channels: int | None, size: tuple[int, int] | None) -> ImageFiles:
         """These files under the `image` option. `channels` and `size` are what the model is known to take."""
         given = given or ImageOptions()
         counts = {len(given.mean), len(given.std)} - {1}

@@ -57,7 +57,9 @@ def layout(shapes: Sequence[tuple[int, ...]], names: Sequence[str] | None, optio
         leaders[block], labels[min(block)] = min(block), name
     firsts, owners = np.unique(leaders, return_inverse=True)
     grouped = None if len(firsts) == len(leaders) else torch.from_numpy(owners)
-    return Features(kind, shapes, tuple(labels[first] for first in firsts), tuple(columns), grouped, last, vectors)
+    return Features(
+        kind, shapes, tuple(labels[first] for first in firsts.tolist()), tuple(columns), grouped, last, vectors
+    )
 
 
 def positions(given: Sequence[Any], columns: Sequence[str]) -> list[int]:

@@ -23,7 +23,7 @@ class Outcomes:
     logits: np.ndarray | None = None
     """(rows, classes), where there are scores. Two classes have the log-odds against and for the second."""
 
-    def at(self, rows: np.ndarray) -> "Outcomes":
+    def at(self, rows: np.ndarray) -> Outcomes:
         parts = (self.truth, self.predicted, self.logits)
         return Outcomes(self.classes, *(None if part is None else part[rows] for part in parts))
 

@@ -14,7 +14,7 @@ from mlflow_xai.core.errors import InputError, listing
 from mlflow_xai.core.features import Features
 from mlflow_xai.data.sources import as_array
 
-Chunks = Iterable[tuple[np.ndarray, Tensor]]
+type Chunks = Iterable[tuple[np.ndarray, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,11 @@ class Baseline:
             return blurred(inputs)
         return (self.values[rows] if len(self.values) > 1 else self.values).to(inputs).expand_as(inputs)
 
-    def shifted(self, shift: Tensor) -> "Baseline":
+    def shifted(self, shift: Tensor) -> Baseline:
         moves = self.follows_data and self.values is not None
         return replace(self, values=self.values + shift) if moves and self.values is not None else self
 
-    def to(self, device: torch.device) -> "Baseline":
+    def to(self, device: torch.device) -> Baseline:
         return self if self.values is None or len(self.values) > 1 else replace(self, values=self.values.to(device))
 
 

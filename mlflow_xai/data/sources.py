@@ -86,7 +86,7 @@ class Array(Source):
             self._file.madvise(mmap.MADV_DONTNEED)  # or every page that was read stays in this process's memory
         return [taken.astype(taken.dtype.newbyteorder("="), copy=False)]
 
-    def __reduce__(self) -> tuple[Callable[..., "Array"], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[Callable[..., Array], tuple[Any, ...]]:
         """A memory map travels to a worker as its place in the file."""
         array: Any = self.array
         if self._file is None or array.filename is None:

@@ -45,7 +45,7 @@ class Cache:
                     arrays = {
                         tuple(key): archive[f"arr_{place}"] for place, key in enumerate(json.loads(archive["keys"][()]))
                     }
-            except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            except OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile:
                 continue  # a damaged file is work that is not done
             yield _from_arrays(arrays)
 
@@ -128,5 +128,5 @@ def _pickled(function: Any) -> bytes:
     """The function with the values that it closes over. One that cannot be written down is never taken for another."""
     try:
         return cloudpickle.dumps(function)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         return uuid.uuid4().bytes

@@ -1,6 +1,7 @@
 """The same batches over Ray. Only the driver talks to MLflow."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -39,7 +40,10 @@ def require_ray() -> Any:
     try:
         import ray
     except ImportError:
-        raise InputError("`workers` and `ray_address` need Ray. Install the `ray` extra of mlflow-xai.") from None
+        remedy = "Install the `ray` extra of mlflow-xai."
+        if sys.version_info >= (3, 15):
+            remedy = "Ray needs Python 3.14 for now. Use that with the `ray` extra, or leave these options out."
+        raise InputError(f"`workers` and `ray_address` need Ray. {remedy}") from None
     return ray
 
 

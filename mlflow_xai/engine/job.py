@@ -20,8 +20,8 @@ from mlflow_xai.explainers.query import Query
 from mlflow_xai.metrics.registry import Curve
 from mlflow_xai.passes.batch import Batch, Explanation
 
-Phase = Literal["predict", "main", "masked", "top_up"]
-Key = tuple[str, ...]
+type Phase = Literal["predict", "main", "masked", "top_up"]
+type Key = tuple[str, ...]
 POOLED_METRICS = {"relevance_rank_accuracy": overlap.rank_accuracy, "relevance_mass_accuracy": overlap.mass_accuracy}
 _TEXT_SHARES = np.linspace(0, 1, 21)
 
@@ -63,7 +63,7 @@ class Job:
         tasks = [] if phase == "predict" else self.plan.tasks
         return [task for task in tasks if phase == "main" or task[0] not in self.plan.controls]
 
-    def to(self, device: torch.device) -> "Job":
+    def to(self, device: torch.device) -> Job:
         moved = {
             label: replace(e, baseline=e.baseline and e.baseline.to(device))
             for label, e in self.plan.explainers.items()

@@ -3,11 +3,9 @@
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-T = TypeVar("T")
 QUIET_SECONDS = 2
 """Work that is over sooner shows no bar."""
 _ESTIMATE_AFTER, _WORTH_AN_ESTIMATE = 8, 60
@@ -18,7 +16,7 @@ class OutOfTime(Exception):
     pass
 
 
-def _tqdm(items: Iterable[T] | None, total: float, title: str, shown: bool) -> tqdm:
+def _tqdm[T](items: Iterable[T] | None, total: float, title: str, shown: bool) -> tqdm:
     pause = 0.2 if sys.stderr.isatty() else 5  # a log file keeps every line
     return tqdm(
         items,
@@ -33,7 +31,7 @@ def _tqdm(items: Iterable[T] | None, total: float, title: str, shown: bool) -> t
     )
 
 
-def bar(items: Sequence[T], title: str, shown: bool) -> Iterable[T]:
+def bar[T](items: Sequence[T], title: str, shown: bool) -> Iterable[T]:
     return _tqdm(items, len(items), title, shown) if len(items) > 1 else items
 
 

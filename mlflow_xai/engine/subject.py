@@ -76,7 +76,7 @@ class Subject:
             mean = torch.zeros(self.features.shape) if self.profile is None else self.profile.mean
         return baseline(given, mean, self.codes, self.features, self.size).to(self.device)
 
-    def to(self, device: torch.device) -> "Subject":
+    def to(self, device: torch.device) -> Subject:
         moved = self.profile and Profile(*(part.to(device) for part in vars(self.profile).values()))
         model = self.model and self.model.to(device)
         return replace(self, features=self.features.to(device), device=device, model=model, profile=moved)

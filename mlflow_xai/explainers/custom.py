@@ -1,6 +1,5 @@
 """Users' own explainers: callables `(model, inputs, target) -> attributions`, and maps that were made elsewhere."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from mlflow_xai.core.errors import InputError, Need
 from mlflow_xai.core.features import Features
 from mlflow_xai.core.isolation import next_draws, seed_globals
+from mlflow_xai.core.parameters import accepts
 from mlflow_xai.data.sources import Source
 from mlflow_xai.explainers.controls import CONTROLS
 from mlflow_xai.explainers.query import Query
@@ -78,7 +78,7 @@ class Call:
     random: bool | None = None
 
     def __call__(self, query: Query, *baseline: Tensor, **parameters: Any) -> Tensor:
-        named = inspect.signature(self.function).parameters
+        seeded = accepts(self.function, "generator")
         model, features = UserModel(query.model.hookable), query.features
         seeds = query.stream("callable").seeds()[0]
 
@@ -86,7 +86,7 @@ class Call:
             extra = {"baseline": as_users(features, baseline[0][place])} if baseline else {}
             if self.random:
                 seed_globals(int(seeds[place][0]))
-            if "generator" in named:
+            if seeded:
                 extra["generator"] = torch.Generator(inputs.device).manual_seed(int(seeds[place][0]))
             with torch.enable_grad():
                 found = self.function(model, as_users(features, inputs), target.clone(), **extra, **parameters)
@@ -100,7 +100,7 @@ class Call:
                 if run:
                     attribute(query.inputs[:1], query.target[:1], slice(1))
                 draws.append(next_draws(query.inputs.device))
-            self.random = "generator" in named or draws[0] != draws[1]
+            self.random = seeded or draws[0] != draws[1]
         return query.in_passes(attribute, size=1 if self.random else None)
 
 

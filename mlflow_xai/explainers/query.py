@@ -44,14 +44,14 @@ class Query:
     def stream(self, purpose: str) -> Stream:
         return Stream(self.seed, purpose, self.rows, self.inputs.device)
 
-    def repeated(self, inputs: Tensor) -> "Query":
+    def repeated(self, inputs: Tensor) -> Query:
         """The same question of (draws, rows, ...) other inputs."""
         draws = len(inputs)
         return replace(
             self, inputs=inputs.flatten(0, 1), target=self.target.repeat(draws), rows=np.tile(self.rows, draws)
         )
 
-    def part(self, place: slice) -> "Query":
+    def part(self, place: slice) -> Query:
         return replace(self, inputs=self.inputs[place], target=self.target[place], rows=self.rows[place])
 
     def draws(self, count: int) -> Iterator[range]:
@@ -73,13 +73,13 @@ class Query:
         return self.in_passes(lambda inputs, target, _: _gradients(self.network, (inputs,), target)[0])
 
     @cached_property
-    def other(self) -> "Query":
+    def other(self) -> Query:
         """The same question of another class, drawn at random."""
         width = self.model.width
         steps = (self.stream("random_logit").seeds()[0] % (width - 1)).astype(np.int64) + 1
         return replace(self, target=(self.target + torch.from_numpy(steps).to(self.target)) % width)
 
-    def traced(self, choose: Callable[[Tensor], Tensor], other: bool) -> tuple["Query", Tensor]:
+    def traced(self, choose: Callable[[Tensor], Tensor], other: bool) -> tuple[Query, Tensor]:
         """The query for the targets `choose(scores)`, and the scores, from one pass that gives its gradient too.
 
         With `other`, the pass also gives the gradient for the other class.
@@ -93,7 +93,7 @@ class Query:
         return query, scores.detach()
 
     @cached_property
-    def lifted(self) -> "Query":
+    def lifted(self) -> Query:
         """The query at the embeddings of the model's codes."""
         assert self.model.embedded is not None
         inputs = self.model.embedded.lift(self.model.fast, self.inputs)

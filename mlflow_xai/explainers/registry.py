@@ -1,19 +1,17 @@
 """The record that each explainer declares, and one as it is configured."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from mlflow_xai.core.errors import Need
+from mlflow_xai.core.parameters import accepts
 from mlflow_xai.data.profile import Baseline
 from mlflow_xai.explainers.query import Query
 from mlflow_xai.model.network import GRADIENT_COST
-
-F = TypeVar("F", bound=Callable[..., Tensor])
 
 
 @dataclass(frozen=True)
@@ -39,13 +37,13 @@ class Method:
 
     @cached_property
     def takes_baseline(self) -> bool:
-        return "baseline" in inspect.signature(self.declaring or self.function).parameters
+        return accepts(self.declaring or self.function, "baseline")
 
 
 METHODS: dict[str, Method] = {}
 
 
-def method(*needs: Need, **declared: Any) -> Callable[[F], F]:
+def method[F: Callable[..., Tensor]](*needs: Need, **declared: Any) -> Callable[[F], F]:
     """Registers a built-in explainer under its function's name."""
 
     def register(function: F) -> F:

@@ -23,7 +23,7 @@ class Attribute:
     groups: list[str]
     privileged: int | None = None
 
-    def at(self, rows: np.ndarray) -> "Attribute":
+    def at(self, rows: np.ndarray) -> Attribute:
         """The attribute on those rows, with the groups that they hold."""
         codes = self.codes[rows]
         present = np.flatnonzero(np.bincount(codes, minlength=len(self.groups))).tolist()

@@ -36,7 +36,7 @@ class Population:
     min_group_size: int
     seed: int
 
-    def at(self, rows: np.ndarray) -> "Population":
+    def at(self, rows: np.ndarray) -> Population:
         weights, clusters = (None if part is None else part[rows] for part in (self.weights, self.clusters))
         return replace(self, outcomes=self.outcomes.at(rows), weights=weights, clusters=clusters)
 

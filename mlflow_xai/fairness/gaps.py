@@ -9,8 +9,8 @@ import numpy as np
 from mlflow_xai.core.statistics import ALPHA
 from mlflow_xai.fairness.resampling import Estimate, divide, interval
 
-Form = Literal["difference", "ratio", "lowest"]
-Pair = tuple[int, int] | None
+type Form = Literal["difference", "ratio", "lowest"]
+type Pair = tuple[int, int] | None
 
 
 class Gap(NamedTuple):

@@ -25,7 +25,7 @@ def overall(outcomes: Outcomes, weights: np.ndarray | None) -> dict[str, float]:
     if outcomes.logits is not None and len(present) > 1:
         weights = np.ones(len(truth)) if weights is None else weights
         against_rest = present[1:] if len(outcomes.classes) == 2 else present
-        areas = [_auc_shares(outcomes.score(which), truth == which, weights) for which in against_rest]
+        areas = [_auc_shares(outcomes.score(which), truth == which, weights) for which in against_rest.tolist()]
         found["roc_auc"] = np.mean([np.average(shares, weights=weights) for shares in areas])
     return {name: float(value) for name, value in found.items()}
 

@@ -1,5 +1,6 @@
 """A mean for each group, with draws of how it might have come out and of how it would if the groups were alike."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -23,7 +24,7 @@ class Estimate(NamedTuple):
     null: np.ndarray
     """(draws, groups), with the groups that set gaps shuffled."""
 
-    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Estimate":
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Estimate:
         return Estimate(*map(function, self))
 
     def interval(self) -> tuple[np.ndarray, np.ndarray]:
@@ -74,7 +75,7 @@ class Rows:
         count = len(sets_gaps)
         units = np.arange(len(groups)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
         bundles = (generator.permutation(units.max() + 1) % _MOST_UNITS)[units]
-        self._cells, self._shape = bundles * count + groups, (bundles.max() + 1, count)
+        self._cells, self._shape = bundles * count + groups, (int(bundles.max()) + 1, count)
         # A piece is a cluster's rows in one group.
         self._pieces, self._piece_groups = None, groups
         if clusters is not None:
@@ -92,7 +93,7 @@ class Rows:
         return np.bincount(self._piece_groups, pieces, minlength=len(self.sets_gaps))
 
     def _resampled(self, values: np.ndarray) -> np.ndarray:
-        sums = np.bincount(self._cells, values, minlength=np.prod(self._shape)).reshape(self._shape)
+        sums = np.bincount(self._cells, values, minlength=math.prod(self._shape)).reshape(self._shape)
         return (self._multipliers @ sums.astype(np.float32)).astype(float)
 
     def mean(self, values: np.ndarray, alike: np.ndarray | None = None, tested: bool = True) -> Estimate:
@@ -119,7 +120,7 @@ class Rows:
 
     def means_by(self, kinds: np.ndarray, count: int, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(groups, kinds) and its draws: what the rows of each kind add to their group's mean."""
-        places, size = self._cells * count + kinds, np.prod(self._shape) * count
+        places, size = self._cells * count + kinds, math.prod(self._shape) * count
         sums = np.bincount(places, self.weights * values, size).reshape(self._shape[0], -1, count)
         sizes = self._by_piece(self.weights)
         total = self._by_group(sizes)

@@ -4,14 +4,13 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from mlflow_xai.core.errors import InputError, Need, unknown
 
-F = TypeVar("F", bound=Callable[..., Any])
 CATEGORIES = ("faithfulness", "localisation", "robustness", "complexity", "randomisation", "axiomatic", "custom")
 NEEDS = ("model", "explainer", "masks", "classes", "three_classes", "grid", "image", "continuous", "baseline")
 
@@ -56,7 +55,7 @@ def _ours(function: Callable[..., Any]) -> bool:
 METRICS: dict[str, Metric] = {}
 
 
-def metric(
+def metric[F: Callable[..., Any]](
     category: str = "custom",
     *,
     better: Literal["higher", "lower"],

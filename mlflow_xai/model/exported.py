@@ -28,7 +28,7 @@ class _Code:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return _Code, (self.text, self.names)
 
-    def __deepcopy__(self, memo: Any) -> "_Code":
+    def __deepcopy__(self, memo: Any) -> _Code:
         return self
 
 

@@ -12,8 +12,8 @@ from mlflow_xai.core.errors import InputError, listing, unknown
 from mlflow_xai.data.outcomes import chosen_output
 from mlflow_xai.model.calls import Call
 
-Form = Literal["logits", "probabilities", "log_probabilities"]
-Extremes = Callable[[str], Tensor]
+type Form = Literal["logits", "probabilities", "log_probabilities"]
+type Extremes = Callable[[str], Tensor]
 """Gives an output's values when the model's last layer is made far stronger, and when it is also reversed."""
 SQUASHES = frozenset({"softmax", "log_softmax", "sigmoid", "log_sigmoid", "special_expit", "special_softmax"})
 
@@ -120,7 +120,7 @@ def _logits_behind(call: Call, values: Tensor, tolerance: float) -> Tensor | Non
 
 
 def _joint_form(values: Tensor, tolerance: float) -> Form:
-    """Reads the form off the values, where the softmax is written by hand or is out of sight in TorchScript."""
+    """Reads the form off the values, where the softmax is written by hand."""
     if values.min() >= 0 and (values.sum(1) - 1).abs().max() < tolerance:
         return "probabilities"
     return "log_probabilities" if values.logsumexp(1).abs().max() < tolerance else "logits"

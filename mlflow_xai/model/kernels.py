@@ -126,7 +126,7 @@ class Wide(_Convolution):
         return self._transposed.output(gradient, keep_ties=True)
 
     @cached_property
-    def _transposed(self) -> "Wide":
+    def _transposed(self) -> Wide:
         return Wide(channels_last(self.weight.transpose(0, 1).flip(2, 3)), None)
 
 

@@ -1,13 +1,12 @@
 """A model, with the forms and variants of it that explainers and metrics ask for."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from mlflow_xai.core.errors import Need, Skip, first_line
 from mlflow_xai.core.streams import seed_for
@@ -17,7 +16,7 @@ from mlflow_xai.model.codes import Embedded
 from mlflow_xai.model.faster import Faster, faster, following
 from mlflow_xai.model.joining import Built
 from mlflow_xai.model.layers import Layers, as_layers
-from mlflow_xai.model.network import Network, Shift, agree, frozen, padded, scripted, slopes, twin
+from mlflow_xai.model.network import Network, Shift, agree, frozen, padded, slopes, twin
 
 MOST_PASS_ROWS = 2**14
 WITHOUT_LAYERS = "Use integrated_gradients, saliency or occlusion."
@@ -110,8 +109,6 @@ class Model:
 
     def _rewrite(self) -> Layers | Skip:
         module, calling = self.plain.module, self.plain.calling
-        if scripted(module):
-            return Skip(Need.LAYERS, "A TorchScript model hides its layers.", "Log the model as pt2, or pickle it.")
         if calling.features.kind == "text":
             return Skip(Need.LAYERS, "This method has no rule for the attention of a text model.", WITHOUT_LAYERS)
         if calling.most:
@@ -149,18 +146,18 @@ class Model:
     def predicted(self, scores: Tensor) -> Tensor:
         return decide(scores, self.threshold)
 
-    def shifted(self, amount: Tensor) -> "Model":
+    def shifted(self, amount: Tensor) -> Model:
         """The model for inputs to which that amount has been added."""
         shift = Shift(amount)
         variant = self._variant(self.plain.but(shift=shift), self._made.get("layers"))
         variant._made["fast"] = self.fast.but(shift=shift)
         return variant
 
-    def randomised(self, stages: int, seed: int) -> list["Model"]:
+    def randomised(self, stages: int, seed: int) -> list[Model]:
         """Models in which more and more layers, from the output down, have random parameters."""
         return self._once(("randomised", stages, seed), lambda: self._randomise(stages, seed))
 
-    def _randomise(self, stages: int, seed: int) -> list["Model"]:
+    def _randomise(self, stages: int, seed: int) -> list[Model]:
         parameters = dict(self.plain.module.named_parameters())
         replaced: dict[int, Tensor] = {}
         variants = []
@@ -172,15 +169,15 @@ class Model:
             layers = self._made.get("layers")
             if isinstance(layers, Layers):
                 layers = replace(layers, module=twin(layers.module, replaced))
-            variants.append(self._variant(self.plain.but(module=_with(self.plain.module, replaced)), layers))
+            variants.append(self._variant(self.plain.but(module=twin(self.plain.module, replaced)), layers))
             variants[-1]._made["recipe"] = self._faster().recipe
         return variants
 
-    def _variant(self, plain: Network, layers: Layers | Skip | None) -> "Model":
+    def _variant(self, plain: Network, layers: Layers | Skip | None) -> Model:
         made = {"hookable": self._made.get("hookable", False)} | ({"layers": layers} if layers else {})
         return replace(self, plain=plain, graph=None, _made=made)
 
-    def to(self, device: torch.device) -> "Model":
+    def to(self, device: torch.device) -> Model:
         layers = self._made.get("layers")
         if isinstance(layers, Layers):
             layers.module.to(device)
@@ -196,12 +193,3 @@ def _noise_like(parameter: Tensor, seed: int) -> Tensor:
     noise = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(seed))
     size = float(parameter.float().square().mean().sqrt()) or 0.01
     return frozen(torch.empty_like(parameter).copy_(noise * size))
-
-
-def _with(module: nn.Module, replaced: dict[int, Tensor]) -> nn.Module:
-    if not scripted(module):
-        return twin(module, replaced)
-    whole = copy.deepcopy(module)  # TorchScript copies its tensors by itself
-    for old, new in zip(module.parameters(), whole.parameters()):
-        new.detach_().copy_(replaced.get(id(old), old))
-    return whole

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from mlflow_xai.core.features import Features
 from mlflow_xai.model.calls import Replace, Watch
 from mlflow_xai.model.head import SQUASHES, Head
 
-M = TypeVar("M", bound=nn.Module)
 GRADIENT_COST = 2.5
 """A forward and a backward pass, in forward passes."""
 
@@ -32,7 +31,7 @@ class Meter:
             self.watch()
         self.passes += rows * (GRADIENT_COST if torch.is_grad_enabled() else 1)
 
-    def __deepcopy__(self, memo: Any) -> "Meter":
+    def __deepcopy__(self, memo: Any) -> Meter:
         return self
 
 
@@ -81,7 +80,7 @@ class Network(nn.Module):
         self.mix = None if head.mix is None else linear(head.mix, None)
         self.training = False
 
-    def but(self, **changes: Any) -> "Network":
+    def but(self, **changes: Any) -> Network:
         parts = {name: getattr(self, name) for name in ("module", "calling", "head", "meter", "shift")}
         return Network(**parts | changes)
 
@@ -137,12 +136,7 @@ def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     return layer
 
 
-def scripted(module: nn.Module) -> bool:
-    """Whether any of it is TorchScript, whose layers and calls are hidden."""
-    return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
-
-
-def twin(module: M, replaced: Mapping[int, Tensor] | None = None) -> M:
+def twin[M: nn.Module](module: M, replaced: Mapping[int, Tensor] | None = None) -> M:
     """A copy of the structure that shares the tensors, except for those replaced, which are given by their `id`."""
     shared: dict[int, Any] = {id(tensor): tensor for tensor in itertools.chain(module.parameters(), module.buffers())}
     return copy.deepcopy(module, shared | dict(replaced or {}))

@@ -1,6 +1,7 @@
 """Copies a user's module, and tries it on a few rows to learn how to call it and how to read it."""
 
 import copy
+import dis
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,15 +13,16 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree
 
 from mlflow_xai.config import Options
-from mlflow_xai.core.errors import InputError, first_line
+from mlflow_xai.core.errors import InputError, first_line, foreign_bytecode
 from mlflow_xai.core.features import Features
 from mlflow_xai.model import exported
 from mlflow_xai.model.calls import Call, Watch
 from mlflow_xai.model.head import SQUASHES, find_head, named_outputs
 from mlflow_xai.model.model import FREE_THE_BATCH, Model
-from mlflow_xai.model.network import RECURRENT, Calling, Meter, Network, agree, padded, scripted
+from mlflow_xai.model.network import RECURRENT, Calling, Meter, Network, agree, padded
 
 _STRONGER = 1024
+_FIRST_INSTRUCTIONS = ("RESUME", "COPY_FREE_VARS", "MAKE_CELL", "EXTENDED_ARG", "INSTRUMENTED", "ENTER_EXECUTOR")
 _IN_EVAL_MODE = "Call model.eval() before you log it."
 
 
@@ -50,6 +52,7 @@ def copy_of(module: Any, device: torch.device) -> Copy:
         module = module.module()
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
         module = getattr(module, "_orig_mod", None) or module.module
+    _check_bytecode(module)
     tensors = itertools.chain(module.parameters(), module.buffers())
     dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
     widen, graph, half, notes = dtype in exported.HALVES, None, None, []
@@ -65,6 +68,14 @@ def copy_of(module: Any, device: torch.device) -> Copy:
         if widen:
             half, module = module, _private(module, device).float()
     return Copy(module, graph, torch.float32 if widen else dtype, notes, half)
+
+
+def _check_bytecode(module: nn.Module) -> None:
+    """A module that its owner has unpickled does not say which Python made it, but its first instruction does."""
+    codes = (getattr(kind.forward, "__code__", None) for kind in {type(part) for part in module.modules()})
+    # `co_code` would interpret the bytes, and this gives them as they are.
+    if any(code and not dis.opname[code._co_code_adaptive[0]].startswith(_FIRST_INSTRUCTIONS) for code in codes):
+        raise foreign_bytecode("an older Python")
 
 
 def _private(module: Any, device: torch.device) -> Any:
@@ -95,8 +106,7 @@ def open_model(
     else:
         assert failure is not None
         raise InputError(_misfit(features, first_line(failure))) from failure
-    hidden = scripted(module)
-    stack = _stack(module, calls, hidden)
+    stack = _stack(module, calls)
     head = find_head(returned, calls, len(trial), options, labels, partial(_extremes, module, calling, trial, stack))
     if head.form != "logits" and head.mix is None:
         source.notes.append(
@@ -104,7 +114,7 @@ def open_model(
             "returns logits to compare it with others."
         )
     meter = Meter(pass_budget(module, probe.device))
-    operations = {call.name for call in calls} | {getattr(m, "original_name", "").lower() for m in module.modules()}
+    operations = {call.name for call in calls}
     plain = Network(module, replace(calling, copies=writes, mended=RECURRENT & operations), head, meter)
     squashes = [call for call in calls if call.name in SQUASHES]
     scores = plain.mixed(head.logits(returned, squashes, len(trial)).to(probe.dtype))
@@ -117,7 +127,7 @@ def open_model(
         if not any(name.startswith(tuple(RECURRENT)) for name in operations):
             plain, graph = _thaw(plain, graph, probe, scores)
     made = {id(c.result.untyped_storage()): c.result.nbytes for c in calls if isinstance(c.result, Tensor)}
-    footprint = max(sum(made.values()) / trial.numel(), probe.element_size() * (64 if hidden else 8))
+    footprint = max(sum(made.values()) / trial.numel(), probe.element_size() * 8)
     return Model(plain, probe, scores.shape[1], options.threshold, footprint, stack, frozenset(operations), graph)
 
 
@@ -185,7 +195,7 @@ def _row_by_row(network: Network, probe: Tensor, scores: Tensor, tolerance: floa
     """Checks that a row's scores are its own, and finds out whether the model can take one row alone."""
     try:
         alone = network(probe[-1:])
-    except (RuntimeError, IndexError, ValueError):  # as after squeeze(), which takes the axis of the rows with it
+    except RuntimeError, IndexError, ValueError:  # as after squeeze(), which takes the axis of the rows with it
         network = network.but(calling=replace(network.calling, fewest=2))
         alone = network(probe[-1:])
     if not agree(torch.cat([network(probe[:-1]), alone]) if len(probe) > 1 else alone, scores, tolerance):
@@ -203,16 +213,16 @@ def _thaw(network: Network, graph: fx.GraphModule, probe: Tensor, scores: Tensor
     try:
         if len(probe) > 1 and agree(candidate(padded(probe, rows)), padded(scores, rows)):
             return candidate, free
-    except (RuntimeError, IndexError):
+    except RuntimeError, IndexError:
         pass  # the batch size is written into more of the graph than its shapes
     return network, graph
 
 
-def _stack(module: nn.Module, calls: list[Call], hidden: bool) -> list[list[str]]:
+def _stack(module: nn.Module, calls: list[Call]) -> list[list[str]]:
     names = {id(tensor): name for name, tensor in module.named_parameters() if tensor.is_floating_point()}
     used = [id(value) for call in calls if call.name != "__get__" for value in _pytree.tree_leaves(call.arguments)]
     layers: dict[str, list[str]] = {}
-    for identity in dict.fromkeys([*used, *(names if hidden else ())]):
+    for identity in dict.fromkeys(used):
         if identity in names:
             layers.setdefault(names[identity].rpartition(".")[0], []).append(names[identity])
     return list(layers.values())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +16,6 @@ from mlflow_xai.data.profile import Baseline
 from mlflow_xai.explainers.custom import UserModel, as_users
 from mlflow_xai.explainers.query import Query
 from mlflow_xai.explainers.registry import Explainer
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -64,7 +62,7 @@ class Batch:
         """Gives (rows, classes), f for each class, for inputs like `inputs`."""
         return UserModel(self.query.model.hookable)
 
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+    def remember[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make()`, worked out once for this batch."""
         if key not in self._remembered:
             self._remembered[key] = make()
@@ -73,7 +71,7 @@ class Batch:
     def forget(self) -> None:
         self._remembered.clear()
 
-    def explanation(self, explainer: Explainer) -> "Explanation":
+    def explanation(self, explainer: Explainer) -> Explanation:
         return self.remember(("explanation", explainer.label), lambda: Explanation(self, explainer))
 
     def f(self, scores: Tensor) -> Tensor:

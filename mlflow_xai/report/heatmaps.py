@@ -23,7 +23,7 @@ _CAPTIONS = {
     "faithfulness_correlation": "faithfulness",
     "max_sensitivity": "max sensitivity",
 }
-Panel = tuple[str, Image.Image]
+type Panel = tuple[str, Image.Image]
 
 
 def draw(results: Results) -> dict[str, bytes]:

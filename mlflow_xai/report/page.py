@@ -110,7 +110,7 @@ def _by_attribute(record: Row) -> dict[str, Row]:
     return found
 
 
-def comparison(compared: "Comparison") -> str:
+def comparison(compared: Comparison) -> str:
     shown = [{entry["sample"]: entry for entry in results.record["heatmaps"]} for _, _, results in compared.runs]
     images = [heatmaps.draw(results) for _, _, results in compared.runs]
     shared = {

@@ -19,7 +19,7 @@ DEFAULT_FONT = str(Path(mpl.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
 def _characters(font: str) -> frozenset[int]:
     try:
         return frozenset(ft2font.FT2Font(font).get_charmap())
-    except (OSError, RuntimeError):
+    except OSError, RuntimeError:
         return frozenset()
 
 

@@ -65,7 +65,7 @@ def is_model_key(name: str, record: dict) -> bool:
     return name.startswith(f"{record['options']['metric_prefix']}model/")
 
 
-def differences(comparison: "Comparison") -> str:
+def differences(comparison: Comparison) -> str:
     (_, first, _), *others = comparison.runs
     blocks = []
     for run, name, results in others:

@@ -8,6 +8,7 @@ import mlflow
 from mlflow.exceptions import MlflowException
 
 from mlflow_xai.core.errors import InputError, first_line
+from mlflow_xai.tracking import compatibility
 
 
 def load(uri: str) -> tuple[Any, str | None]:
@@ -20,11 +21,13 @@ def load(uri: str) -> tuple[Any, str | None]:
         ) from error
     # A pt2 model of several inputs has no pyfunc flavour.
     flavour = mlflow.pyfunc if "python_function" in info.flavors else mlflow.pytorch
-    return flavour.load_model(uri), info.model_id
+    with compatibility.loading(uri, info.flavors):
+        return flavour.load_model(uri), info.model_id
 
 
 def unwrap(model: Any) -> Any:
     """The module or Hugging Face pipeline inside a pyfunc. Any other model comes back as it is."""
+    compatibility.check_loaded(model)
     flavours = getattr(getattr(model, "metadata", None), "flavors", {})
     if "pytorch" in flavours or "transformers" in flavours:
         try:

@@ -161,3 +161,9 @@ def test_a_device_that_runs_out_of_memory_gets_smaller_passes():
             return super().forward(x)
 
     zoo.assert_same_scores(zoo.evaluate(Small(*zoo.mlp()), DATA), zoo.evaluate(zoo.mlp(), DATA))
+
+
+def test_workers_without_ray_say_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(mlflow_xai.InputError, match="Python 3.14" if sys.version_info >= (3, 15) else "`ray` extra"):
+        zoo.evaluate(zoo.mlp(), DATA, workers=2)

@@ -176,10 +176,6 @@ class Branch(nn.Module):
 @pytest.mark.parametrize(
     ("model", "name", "reason"),
     [
-        *(
-            (torch.jit.script(zoo.cnn()), name, "TorchScript")
-            for name in ("deeplift", "guided_backprop", "gradcam", "lrp")
-        ),
         (with_activation(nn.GELU()), "deeplift", "no rule for the model's gelu"),
         (with_activation(Gate()), "deeplift", "no rule for the model's mul"),
         (with_activation(nn.LeakyReLU()), "guided_backprop", "leaky_relu"),

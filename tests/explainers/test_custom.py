@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 import textwrap
@@ -90,3 +91,12 @@ def test_an_installed_package_registers_through_its_entry_point(tmp_path):
     )
     assert "{'xai/peak/a': 3.0}" in printed.stdout
     assert "Our own" in printed.stdout
+
+
+def test_annotations_may_name_types_that_are_never_imported():
+    def own(model: Module, inputs: Tensor, target: Tensor, *, factor: float = 1.0) -> Tensor:  # noqa: F821
+        return inputs * factor
+
+    x = zoo.normal(3, 6)
+    np.testing.assert_array_equal(mlflow_xai.explain(zoo.mlp(), x, own, factor=2), 2 * x)
+    assert "Results" in str(inspect.signature(mlflow_xai.evaluate))

@@ -86,12 +86,6 @@ def test_a_logit_that_happens_to_lie_between_0_and_1_is_not_taken_for_a_probabil
     np.testing.assert_allclose(found, 0.01, rtol=1e-5)
 
 
-@pytest.mark.parametrize("last", [nn.Sigmoid(), nn.Identity()])
-def test_torchscript_scores_as_its_source_does(last):
-    model = nn.Sequential(zoo.mlp(1), last)
-    zoo.assert_same_scores(zoo.evaluate(model, X), zoo.evaluate(torch.jit.script(model), X), 2e-3)
-
-
 def test_outputs_that_could_each_be_the_prediction_must_be_told_apart():
     model = Ending(zoo.mlp(), lambda z: {"main": z, "auxiliary": -z})
     with pytest.raises(mlflow_xai.InputError, match="`output`"):
