@@ -46,12 +46,9 @@ class Masks:
             digest.update(file_digest(item, row) if isinstance(item, Path) else item.tobytes())
         return digest.hexdigest()
 
-    def raw(self, row: int) -> np.ndarray:
+    def raw(self, row: int, wanted: Sequence[float] | None = None) -> np.ndarray:
         item = self.items[row] if self.stack is None else self.stack.read(np.array([row]))[0][0]
-        if not isinstance(item, Path):
-            return item
-        image = upright(item, row)
-        return np.asarray(image.convert("L") if len(image.getbands()) > 1 else image)
+        return _drawn(upright(item, row), wanted) if isinstance(item, Path) else item
 
     def check_values(self, rows: np.ndarray, wanted: Sequence[float] | None) -> None:
         """Refuses masks in which it is not plain which value is the object."""
@@ -59,7 +56,7 @@ class Masks:
             return
         seen: set[float] = set()
         for row in rows:
-            values = np.unique(self.raw(row))
+            values = np.unique(self.raw(row, wanted))
             if np.isnan(values).any():
                 raise InputError(f"The mask of row {row} holds NaN. Fill it in, or give None for a row with no mask.")
             seen.update(values[:256].tolist())
@@ -79,10 +76,13 @@ class Masks:
         objects = np.zeros((len(rows), *grid), dtype=bool)
         for place in np.flatnonzero(self.present[rows]):
             row = int(rows[place])
-            raw = self.raw(row)
+            raw = self.raw(row, wanted)
             mask: Any = _objects(raw, wanted)
             if mask.ndim == len(grid) + 1:
-                mask = mask.any(-1 if mask.shape[-1] < mask.shape[0] and mask.shape[1:] != grid else 0)
+                last = mask.shape[-1] < mask.shape[0] and mask.shape[1:] != grid
+                channels = np.moveaxis(mask, -1 if last else 0, 0)
+                # A channel that is full says nothing, be it an opaque alpha or the colour under a shape in alpha.
+                mask = np.any([channel for channel in channels if not channel.all()] or channels, axis=0)
             if isinstance(inputs, ImageFiles) and mask.ndim == 2 and (self.stack is None or mask.shape != grid):
                 mask = _like_its_image(mask, grid, inputs, row)
             if mask.shape != grid:
@@ -92,6 +92,19 @@ class Masks:
                 )
             objects[place] = mask
         return objects
+
+
+def _drawn(image: Image.Image, wanted: Sequence[float] | None) -> np.ndarray:
+    """A file's values. What is transparent is background, and what is visible is the object, whatever its colour."""
+    values = np.asarray(image.convert("L") if len(image.getbands()) > 1 else image)
+    if not image.has_transparency_data:
+        return values
+    alpha = np.asarray(image.convert("RGBA").getchannel("A"))
+    visible = alpha > alpha.max() // 2
+    levels = np.unique(values[visible])
+    # A few levels on a visible black background are a mask in themselves, which only has a transparent margin.
+    in_colours = wanted is not None or visible.all() or (0 in levels and 1 < len(levels) <= 32)
+    return values * visible if in_colours else visible * np.uint8(255)
 
 
 def _objects(values: np.ndarray, wanted: Sequence[float] | None) -> np.ndarray:
