@@ -15,6 +15,7 @@ from sklearn.datasets import load_diabetes, load_digits
 from torch import nn
 
 import mlflow_xai
+from mlflow_xai.core.errors import without_passwords
 from mlflow_xai.tracking import runs
 
 SIDE, TRAINING_DIGITS = 24, 1200
@@ -111,7 +112,7 @@ def run() -> None:
     for name, result in found.items():
         mass = result.metrics["xai/relevance_mass_accuracy/integrated_gradients"]
         print(f"{name:8} {result.metrics['model/accuracy']:<10.2f} {mass:.2f}")
-    uri = mlflow.get_tracking_uri()
+    uri = without_passwords(mlflow.get_tracking_uri())
     opener = (
         f"open {uri}"
         if uri.startswith(("http", "databricks"))

@@ -2,12 +2,34 @@
 
 import difflib
 import platform
+import re
 from collections.abc import Iterable
 from enum import StrEnum
+from urllib.parse import unquote
+
+_PASSWORD = re.compile(
+    r"(?P<before>\w://?[^/\s:]*:)(?P<password>(?:(?!://)\S)+)(?=@)"
+    r"|(?P<key>(?:[?&;]|%3B)[\w-]*(?:password|passwd|pwd|secret|token|sig|signature)(?:=|%3D))[^\s&;'\")]+",
+    re.IGNORECASE,
+)
+
+
+def without_passwords(text: str) -> str:
+    """The text with *** for the password of each URI in it."""
+    # A library that splits a URI in the wrong place quotes a piece of the password as a host or a port.
+    passwords = [match["password"] for match in _PASSWORD.finditer(text) if match["password"]]
+    pieces = {piece for password in passwords for piece in (unquote(password), *re.split("[/@:?#]", password))}
+    text = _PASSWORD.sub(r"\g<before>\g<key>***", text)
+    for piece in sorted(pieces - {"", "***"}, key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(piece)}(?!\w)", "***", text, flags=re.IGNORECASE)
+    return text
 
 
 class InputError(ValueError):
     """The data, the model or an option cannot be used. The message names the cause and the remedy."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_passwords(arg) if type(arg) is str else arg for arg in args))
 
 
 class Need(StrEnum):
@@ -75,5 +97,5 @@ def foreign_bytecode(origin: str) -> InputError:
 
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
-    lines = str(error).strip().splitlines() or [""]
+    lines = without_passwords(str(error)).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0][:300]}"
