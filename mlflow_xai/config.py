@@ -1,13 +1,38 @@
 """The options: one model for `evaluator_config`, `evaluate`, YAML files and the command line."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from mlflow_xai.core.errors import InputError, unknown
+from mlflow_xai.core.errors import InputError, unknown, without_passwords
 from mlflow_xai.core.overlap import DEFAULT_POOLING, POOLINGS
+
+_NAMING = {"classes", "target", "favorable_label", "privileged", "features", "categorical", "output", "metric_prefix"}
+_NAMING |= {"inputs", "targets", "predictions", "masks", "sensitive", "weights", "clusters", "ids"}
+_NAMING |= {"intersect", "slice_by"}
+"""The options that hold names of classes, groups or columns."""
+
+
+@dataclass(frozen=True, repr=False)
+class Ambiguous:
+    """A word such as 010, 1.10 or no, which YAML reads as 8, 1.1 or False. In a name, the word is meant."""
+
+    text: str
+    value: Any
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _settled(given: Any, as_text: bool) -> Any:
+    if type(given) is dict:
+        return {_settled(key, True): _settled(value, as_text) for key, value in given.items()}
+    if type(given) is list:
+        return [_settled(value, as_text) for value in given]
+    return (given.text if as_text else given.value) if isinstance(given, Ambiguous) else given
 
 
 def _listed(value: Any) -> Any:
@@ -111,6 +136,12 @@ class Options(_Strict):
     workers: int | None = Field(default=None, ge=1)
     ray_address: str | None = None
 
+    @property
+    def attributes(self) -> list[str]:
+        """Every column that forms groups."""
+        crossed = [name for names in self.intersect for name in names]
+        return list(dict.fromkeys([*self.sensitive, *crossed, *([self.slice_by] if self.slice_by else [])]))
+
     @field_validator("intersect", mode="before")
     @classmethod
     def _one_crossing_or_several(cls, value: Any) -> Any:
@@ -134,6 +165,7 @@ def parse(given: Mapping[str, Any]) -> Options:
     for name in given:
         if name not in Options.model_fields:
             raise unknown("option", name, Options.model_fields)
+    given = {name: _settled(value, name in _NAMING) for name, value in given.items()}
     try:
         return Options(**{name: value for name, value in given.items() if value is not None or name == "max_samples"})
     except ValidationError as error:
@@ -141,4 +173,5 @@ def parse(given: Mapping[str, Any]) -> Options:
         if problem["type"] == "extra_forbidden":
             raise unknown("key of `image`", problem["loc"][-1], ImageOptions.model_fields) from None
         cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        raise InputError(f"Option `{problem['loc'][0]}` cannot be {problem['input']!r:.80}: {cause}.") from None
+        shown = without_passwords(repr(problem["input"]))
+        raise InputError(f"Option `{problem['loc'][0]}` cannot be {shown:.80}: {cause}.") from None

@@ -1,8 +1,8 @@
 """The command line's files: a table or an .npz archive of arrays, and a YAML config. Nothing is unpickled."""
 
 import csv
-import io
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,26 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from mlflow_xai.config import Options
+from mlflow_xai.config import Ambiguous, Options
 from mlflow_xai.core.errors import InputError, first_line, listing, unknown
 from mlflow_xai.data.images import is_path
 from mlflow_xai.data.samples import COLUMN_OPTIONS, Samples, gather
+from mlflow_xai.data.tables import parse_table
 
 MOST_CONFIG_BYTES = 2**24
 MOST_CONFIG_DEPTH = 16
 MOST_CONFIG_VALUES = 2_000_000
-_SEPARATORS = ",;\t|"
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps the spelling of a value that would be written back differently."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        plain = not isinstance(node, yaml.ScalarNode) or value is None or isinstance(value, str)
+        if plain or (isinstance(value, int | float) and str(value).lower() == node.value.lower()):
+            return value
+        return Ambiguous(node.value, value)
 
 
 def read_text(path: Path) -> str:
@@ -59,7 +70,7 @@ def parse_yaml(text: str, where: str) -> Any:
                 waiting += [value for _, value in node.value]
             elif isinstance(node, yaml.SequenceNode):
                 waiting += node.value
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise InputError(f"{where} is not plain YAML: {' '.join(str(error).split())}") from None
 
@@ -73,59 +84,20 @@ def read_data(path: Path, options: Options) -> Samples:
     if suffix not in (".csv", ".tsv", ".txt", ".parquet"):
         raise InputError(f"{path} is not a .csv, .tsv, .parquet or .npz file. Save the data as one of those.")
     try:
-        frame = pd.read_parquet(path) if suffix == ".parquet" else _delimited(path)
-    except (csv.Error, pd.errors.ParserError, pd.errors.EmptyDataError, OSError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"{path} cannot be read as a table ({first_line(error)}).") from None
+        frame, written = (
+            (pd.read_parquet(path), {}) if suffix == ".parquet" else parse_table(read_text(path), path, options)
+        )
+    except InputError:
+        raise
+    except (csv.Error, OSError, ValueError) as error:
+        remedy = " Put each cell that holds the separator, such as a decimal comma, in quotes."
+        raise InputError(
+            f"{path} cannot be read as a table ({first_line(error)}).{remedy if suffix != '.parquet' else ''}"
+        ) from None
     for name, column in frame.items():
         if is_path(next(iter(column.dropna()), None)):
             frame[name] = column.map(lambda file: str(path.parent / file), na_action="ignore")
-    return gather(frame, name=path.name)
-
-
-def _delimited(path: Path) -> pd.DataFrame:
-    text = read_text(path)
-    lines = [line for line in text[: 2**20].splitlines()[:100] if line.strip(_SEPARATORS + ' "')]
-    if not lines:
-        raise InputError(f"{path} is empty.")
-    separator = max(_SEPARATORS, key=lambda mark: len(next(csv.reader(lines[:1], delimiter=mark))))
-    header, *rows = csv.reader(lines, delimiter=separator)
-    names = [name.strip() for name in header if name.strip()]
-    if len(names) < 2 and any(len(row) > 1 or any(mark in "".join(row) for mark in ";\t|") for row in rows[:5]):
-        raise InputError(f"{path} starts with {lines[0]!r:.80}, which is no header. Remove the lines above the header.")
-    if len(set(names)) < len(names):
-        raise InputError(f"The header of {path} names a column twice: {listing(names)}. Is its first line the header?")
-    # Only an empty cell is missing, since "None" and "NA" are names of groups too.
-    frame = pd.read_csv(
-        io.StringIO(text[text.index(lines[0]) :]),
-        sep=separator,
-        quoting=csv.QUOTE_NONE if path.suffix.lower() == ".tsv" and '\t"' not in lines[0] else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-        keep_default_na=False,
-        dtype=str,
-        header=None,
-    )
-    frame = frame.apply(lambda column: column.str.strip()).replace("", None).dropna(how="all")
-    titles, frame = frame.iloc[0], frame.iloc[1:].reset_index(drop=True)
-    for place in titles.index[titles.isna()]:
-        if place and frame[place].notna().any():
-            raise InputError(f"Column {place + 1} of {path} has values but no name. Name it in the header.")
-    # What has no name is a row index that was saved along, or a separator at the end of each line.
-    frame = frame[titles.dropna().index].set_axis(list(titles.dropna()), axis=1)
-    if len(frame) and (frame == frame.columns.to_numpy()).all(axis=1).any():
-        raise InputError(f"{path} repeats its header among the rows. Remove the repeat.")
-    return frame.apply(_typed)
-
-
-def _typed(column: pd.Series) -> pd.Series:
-    """Numbers or truth values if every cell is one, else the text."""
-    present = column.notna()
-    truth = column.str.lower().map({"true": True, "false": False})
-    for converted in (pd.to_numeric(column, errors="coerce"), truth):
-        if converted[present].notna().all():
-            return converted
-    return column
+    return replace(gather(frame, name=path.name), written=written)
 
 
 def _archive(path: Path, options: Options) -> Samples:

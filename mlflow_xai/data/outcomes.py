@@ -11,6 +11,9 @@ from scipy import special
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, listing, unknown
+from mlflow_xai.data.names import folded, positions_among
+
+_NO_VALUE = {"", "-", "--", "?", "n/a", "n.a", "na", "nan", "null", "<na>", "#n/a", "#value!", "#ref!", "#div/0!"}
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,21 @@ def decide(logits: Any, threshold: float) -> Any:
 
 
 def position_of(label: Any, known: Sequence[Any], what: str) -> int:
-    """Where a label given in the options stands. "1" finds 1, since files and the command line blur the two."""
-    for same in (lambda other: other == label, lambda other: str(other) == str(label)):
-        for position, other in enumerate(known):
-            if same(other):
-                return position
-    hint = " YAML reads yes, no, on and off as truth values: put the word in quotes." if isinstance(label, bool) else ""
-    raise InputError(f"{unknown(what, label, known)}{hint}")
+    """Where a label given in the options stands."""
+    (position,) = positions_among([label], known)
+    if position is None:
+        raise unknown(what, label, known)
+    return position
+
+
+def check_filled(labels: Sequence[Any], what: str) -> None:
+    """Refuses the words that people and spreadsheets write for a missing value."""
+    words = _NO_VALUE - {"-"} if "+" in labels else _NO_VALUE
+    if blanks := [label for label in labels if folded(label) in words]:
+        raise InputError(
+            f"{what} hold {listing(blanks)}, which stands for a missing value. Fill in or drop those rows, or list it "
+            "in `classes` if it is a class."
+        )
 
 
 def encode(values: np.ndarray, classes: Sequence[Any], what: str) -> np.ndarray:
@@ -70,11 +81,11 @@ def encode(values: np.ndarray, classes: Sequence[Any], what: str) -> np.ndarray:
     if values.ndim != 1:
         raise InputError(f"{what} have shape {values.shape}. Give one label for each row, or set task='multilabel'.")
     codes, present = pd.factorize(values)
-    lookup = {str(label): position for position, label in enumerate(classes)}
-    lookup |= {label: position for position, label in enumerate(classes)}
-    places = [lookup.get(label, lookup.get(str(label))) for label in present.tolist()]
+    # Which of a model's numbered outputs means "yes" is for the user to say.
+    places = positions_among(present.tolist(), classes, by_value=any(type(label) is not int for label in classes))
     strangers = [label for label, place in zip(present.tolist(), places) if place is None]
     if strangers:
+        check_filled(strangers, what)
         raise InputError(
             f"{what} hold {listing(strangers)}, outside the {len(classes)} classes {listing(classes)}. Set `classes` "
             "to the labels in the order of the model's outputs."
@@ -106,7 +117,9 @@ def one_column(values: np.ndarray, options: Options) -> np.ndarray:
 
 def numbers(values: np.ndarray, what: str) -> np.ndarray:
     if values.dtype.kind not in "biuf" or values.ndim != 1:
-        raise InputError(f"{what} of a regression must be one number for each row.")
+        words = pd.unique(values[pd.isna(pd.to_numeric(values, errors="coerce"))]) if values.ndim == 1 else []
+        held = f", but hold {listing(words, 5)}" if len(words) else ""
+        raise InputError(f"{what} of a regression must be one number for each row{held}.")
     return values.astype(float)
 
 

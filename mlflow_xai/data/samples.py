@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from mlflow_xai.core.errors import InputError, listing, unknown
 from mlflow_xai.core.isolation import kept_generators
 from mlflow_xai.data.images import ImageFiles, is_path
 from mlflow_xai.data.masks import Masks
+from mlflow_xai.data.names import tidy
 from mlflow_xai.data.sources import Array, Several, Source, Table, TorchRows, as_array
 from mlflow_xai.data.texts import Texts
 
@@ -43,6 +44,8 @@ class Samples:
     name: str | None
     headers: dict[str, list[Any]]
     """The column names of targets or predictions that came as a DataFrame."""
+    written: dict[str, pd.Series] = field(default_factory=dict)
+    """The text of a file's columns that are numbers to the model, but codes such as 07 as names of groups or rows."""
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -125,12 +128,13 @@ def gather(
 
 def with_columns(samples: Samples, options: Options) -> Samples:
     """The samples, with the columns that the options name taken out of the table and put to their use."""
-    crossed = [name for names in options.intersect for name in names]
-    attributes = dict.fromkeys([*options.sensitive, *crossed, *([options.slice_by] if options.slice_by else [])])
-    wanted = [name for name in attributes if name not in samples.sensitive]
+    wanted = [name for name in options.attributes if name not in samples.sensitive]
     roles = {role: getattr(options, role) for role in COLUMN_OPTIONS if getattr(options, role) is not None}
     frame = samples.frame if wanted or roles or options.inputs else None
     known = [] if frame is None else list(frame.columns)
+    asked = {tidy(name): name for name in [*wanted, *roles.values(), *(options.inputs or [])] if name not in known}
+    written = {asked.get(tidy(name), name): text for name, text in samples.written.items()}
+    known = [asked.get(tidy(name), name) for name in known]
     # The options may name an archive's arrays, or the columns that `dataset` has taken out already.
     roles = {role: column for role, column in roles.items() if column in known or getattr(samples, role) is None}
     for column in [*wanted, *roles.values(), *(options.inputs or [] if frame is not None else [])]:
@@ -141,14 +145,20 @@ def with_columns(samples: Samples, options: Options) -> Samples:
             )
     if frame is None:
         return replace(samples, inputs=_unboxed(samples.inputs)) if isinstance(samples.inputs, Table) else samples
+    frame = frame.set_axis(known, axis=1)
     rest = frame[options.inputs] if options.inputs else frame.drop(columns=[*wanted, *roles.values()])
     taken = gather(
         rest if len(rest.columns) else None,
-        sensitive={name: frame[name] for name in wanted},
-        **{role: frame[column] for role, column in roles.items()},
+        sensitive={name: written.get(name, frame[name]) for name in wanted},
+        **{
+            role: written[column] if column in written and role in ("clusters", "ids") else frame[column]
+            for role, column in roles.items()
+        },
     )
     changes: dict[str, Any] = {role: getattr(taken, role) for role in roles} | {"inputs": _unboxed(taken.inputs)}
-    return replace(samples, **changes, sensitive=samples.sensitive | taken.sensitive, feature_names=None)
+    return replace(
+        samples, **changes, sensitive=samples.sensitive | taken.sensitive, feature_names=None, written=written
+    )
 
 
 def _unboxed(source: Source | None) -> Source | None:

@@ -8,8 +8,10 @@ import pandas as pd
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, first_line, listing
+from mlflow_xai.data.names import check_spellings, folded, tidy
 from mlflow_xai.data.outcomes import (
     Outcomes,
+    check_filled,
     decide,
     encode,
     from_scores,
@@ -20,6 +22,7 @@ from mlflow_xai.data.outcomes import (
 )
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.data.sources import Table, by_name
+from mlflow_xai.data.tables import text_to_numbers
 
 
 def suggested_width(samples: Samples, options: Options) -> int | None:
@@ -29,7 +32,12 @@ def suggested_width(samples: Samples, options: Options) -> int | None:
     if samples.targets.ndim == 2 or options.task != "classification":
         return samples.targets[0].size
     whole = samples.targets.dtype.kind in "biuf"
-    return max(2, int(samples.targets.max()) + 1 if whole else len(pd.unique(samples.targets)))
+    return max(2, int(samples.targets.max()) + 1 if whole else len(_distinct(samples.targets)))
+
+
+def _distinct(labels: np.ndarray) -> list[Any]:
+    found = pd.unique(labels).tolist()
+    return found if labels.dtype.kind in "biuf" else list(dict.fromkeys(map(tidy, found)))
 
 
 def labelled(samples: Samples, options: Options, width: int | None, named: list[Any] | None = None) -> Outcomes:
@@ -48,15 +56,19 @@ def labelled(samples: Samples, options: Options, width: int | None, named: list[
         targets, stored = (None if values is None else one_column(values, options) for values in (targets, stored))
     if options.task == "regression":
         return Outcomes(None, *(None if v is None else numbers(v, "The values") for v in (targets, stored)))
-    present = [] if targets is None or targets.ndim > 1 else pd.unique(targets).tolist()
+    present = [] if targets is None or targets.ndim > 1 else _distinct(targets)
     scored = stored is not None and holds_scores(stored, options.classes or present)
+    guessed = [] if stored is None or scored else _distinct(stored)
+    if not (options.classes or named):
+        for what, found in (("The labels", present), ("The predictions", guessed)):
+            check_filled(found, what)
+            check_spellings(found, what, "If they are different classes, list all classes in `classes`.")
     if stored is not None and scored:
         width = width or (2 if stored.ndim == 1 else stored.shape[1])
-    elif stored is not None:
-        guessed = pd.unique(stored).tolist()
-        if present and not (options.classes or width):
-            _check_vocabulary(present, guessed)
-        present = list(dict.fromkeys(present + guessed))
+    elif present and guessed and not (options.classes or width):
+        _check_vocabulary(present, guessed)
+        check_spellings(present + guessed, "The labels and predictions", "Or list all classes in `classes`.")
+    present = list(dict.fromkeys(present + guessed))
     classes = [0, 1] if options.task == "multilabel" else options.classes or _classes(present, width, named, targets)
     if len(set(map(str, classes))) != len(classes) or len(classes) != (width or len(classes)):
         raise InputError(
@@ -87,7 +99,7 @@ def _check_vocabulary(labels: list[Any], guessed: list[Any]) -> None:
 
 
 def _classes(present: list[Any], width: int | None, named: list[Any] | None, targets: np.ndarray | None) -> list[Any]:
-    if named and present and set(present) <= set(named):
+    if named and present and set(map(folded, present)) <= set(map(folded, named)):
         return named
     if targets is not None and targets.ndim == 2:
         width = width or targets.shape[1]
@@ -142,6 +154,7 @@ def foreign(model: Any, samples: Samples, options: Options) -> Outcomes:
         trained = [str(name) for name in getattr(raw, "feature_names_in_", [])]
         if trained and set(trained) <= {*samples.inputs.frame.columns, *samples.sensitive}:
             taken = {name: np.asarray(values) for name, values in samples.sensitive.items()}
+            taken |= {name: text_to_numbers(text).to_numpy() for name, text in samples.written.items()}
             inputs = samples.inputs.frame.assign(**taken)[trained]
     else:
         inputs = samples.inputs.read(np.arange(samples.size))[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +11,9 @@ import pandas as pd
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, listing, unknown
+from mlflow_xai.data.names import check_spellings, tidy
 from mlflow_xai.data.outcomes import position_of
+from mlflow_xai.data.tables import text_to_numbers
 
 MOST_GROUPS = 199
 MISSING = "missing"
@@ -45,7 +48,7 @@ def attributes(sensitive: Mapping[str, pd.Categorical], options: Options) -> lis
             raise unknown("attribute in `bins`", name, sensitive)
     found: dict[str, Attribute] = {}
     for name, values in sensitive.items():
-        values = _binned(name, values, options.bins[name]) if name in options.bins else values
+        values = _binned(name, values, options.bins[name]) if name in options.bins else _tidied(name, values)
         found[name] = _limited(
             grouped(name, values), f"Group its values with `bins`, as in bins={{{name!r}: [0, 30, 60]}}."
         )
@@ -72,6 +75,7 @@ def attributes(sensitive: Mapping[str, pd.Categorical], options: Options) -> lis
 
 def grouped(name: str, values: pd.Categorical) -> Attribute:
     """Rows with no value form a group of their own."""
+    values = _tidied(name, values)
     known = values.categories.tolist()
     groups = [_shown(value) for value in known]
     if len(set(groups)) < len(groups):
@@ -81,6 +85,20 @@ def grouped(name: str, values: pd.Categorical) -> Attribute:
         codes[codes < 0] = len(groups)
         groups.append(MISSING if MISSING not in groups else f"{MISSING} (no value)")
     return Attribute(name, codes, groups)
+
+
+def _tidied(name: str, values: pd.Categorical) -> pd.Categorical:
+    """One group for the spellings that look alike. A blank is no value."""
+    if values.categories.dtype.kind != "O":
+        return values
+    known = values.categories.tolist()
+    names = [None if (text := tidy(value)) == "" else text for value in known]
+    if len(set(names)) <= MOST_GROUPS:
+        check_spellings(names, f"The groups of {name!r}", "If they are different groups, rename one.")
+    if names == known:
+        return values
+    merged = pd.Categorical(names)
+    return pd.Categorical.from_codes(np.append(merged.codes, [-1])[values.codes], merged.categories)
 
 
 def crossed(parts: Sequence[Attribute]) -> Attribute:
@@ -115,7 +133,8 @@ def _binned(name: str, values: pd.Categorical, edges: list[float]) -> pd.Categor
     """Each bin holds its lower edge, and the last its upper one too. Values outside get bins of their own."""
     if not edges or not all(low < high for low, high in pairwise(edges)):
         raise InputError(f"The `bins` of {name!r} must be rising edges, but are {edges}.")
-    numbers = pd.to_numeric(values.categories, errors="coerce").to_numpy(float)
+    read = text_to_numbers if values.categories.dtype == "str" else partial(pd.to_numeric, errors="coerce")
+    numbers = read(pd.Series(values.categories)).to_numpy(float)
     if np.isnan(numbers).any():
         raise InputError(f"`bins` need numbers, but {name!r} holds {listing(values.categories[np.isnan(numbers)])}.")
     shown = [_shown(edge) for edge in edges]

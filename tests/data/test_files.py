@@ -21,6 +21,8 @@ CLEAN = "x,y,group\n1.5,0,None\n-2,1,NA\n3e2,1,\n"
         CLEAN.replace("\n", ",\n"),
         "\ufeff" + CLEAN,
         "\n,,\n" + CLEAN.replace("\n-", "\n\n,,\n-") + "\n,,\n",
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace("1.5", '"1,5"'),
         ",x,y,group\n0,1.5,0,None\n1,-2,1,NA\n2,3e2,1,\n",
     ],
 )
@@ -41,12 +43,26 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(text, tmp_path):
         (b"x,y\n1,2,3\n4,5,6\n", "line 2"),
         (b"x,x\n1,2\n", "twice"),
         (b"\n", "empty"),
+        (CLEAN.encode() + b"Total,2,\n", "row of totals"),
+        (b"x,y\n1,1\n2,1\n5,0\n4,1\n12,3\n", "row of totals"),
+        (CLEAN.replace("group\n", "group\nkg,,\n").encode(), "'kg'.*row of units"),
+        (b"input,outcome,person\n" + CLEAN.encode(), "second header row"),
+        (b"measured,,person\n" + CLEAN.encode(), "one row only"),
+        (b"measured,measured,person\n" + CLEAN.encode(), "one row only"),
+        (b"x;y\n1,234;0\n5;1\n", "'1,234'.*decimal comma"),
+        (b"x;y\n1.234,5;0\n5;1\n", "decimal comma"),
+        (CLEAN.replace("1.5", "1,5").encode(), "line 2.*decimal comma"),
     ],
 )
 def test_a_table_that_is_not_plain_gets_a_message(content, message, tmp_path):
     (tmp_path / "data.csv").write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_data(tmp_path / "data.csv", Options())
+
+
+def test_rows_that_only_resemble_units_or_totals_are_kept(tmp_path):
+    (tmp_path / "data.csv").write_text("cover,region\ntotal,other\npartial,1\npartial,2\ntotal,3\n")
+    assert read_data(tmp_path / "data.csv", Options()).size == 4
 
 
 def test_each_format_gives_the_same_result():
@@ -84,6 +100,19 @@ def test_a_config_that_is_not_plain_is_refused(text, message, tmp_path):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         read_config(tmp_path / "config.yaml")
+
+
+def test_yaml_keeps_names_as_written_and_reads_other_options_as_values(tmp_path):
+    names = "classes: [no, yes, 1.10, 2, true]\nprivileged: {on: 010}\nsensitive: 2024-01-01\n"
+    (tmp_path / "config.yaml").write_text(names + "baseline: 0.50\nprogress: no\nexplainers: {saliency: {abs: off}}")
+    assert parse(read_config(tmp_path / "config.yaml")) == Options(
+        classes=["no", "yes", "1.10", 2, True],
+        privileged={"on": "010"},
+        sensitive=["2024-01-01"],
+        baseline=0.5,
+        progress=False,
+        explainers={"saliency": {"abs": False}},
+    )
 
 
 def test_a_config_from_windows_reads_as_the_clean_one(tmp_path):
