@@ -9,6 +9,8 @@ from typing import Any
 import mlflow
 from mlflow.models.evaluation import EvaluationResult, ModelEvaluator
 
+from mlflow_xai.core.errors import without_passwords
+
 _logger = logging.getLogger("mlflow_xai")
 _TASKS = {"classifier": "classification", "regressor": "regression", None: "classification"}
 _COMMON_KEYS = {"metric_prefix", "seed", "batch_size", "device", "threshold", "step", "workers", "task", "progress"}
@@ -44,8 +46,11 @@ class _Logged(dict[str, float]):
 
 
 class XaiEvaluator(ModelEvaluator):
-    @classmethod
-    def can_evaluate(cls, *, model_type: str | None, evaluator_config: Any, **_: Any) -> bool:
+    _inquiries = 0
+    """MLflow asks an evaluator that was named once whether it can evaluate. It asks twice if `evaluators` is unset."""
+
+    def can_evaluate(self, *, model_type: str | None, evaluator_config: Any, **_: Any) -> bool:
+        self._inquiries += 1
         return model_type in _TASKS
 
     def evaluate(
@@ -54,14 +59,14 @@ class XaiEvaluator(ModelEvaluator):
         from mlflow_xai.tracking import models
 
         others = _other_configs()
-        config, asked = _own_config(evaluator_config or {}, others)
+        config, asked = _own_config(evaluator_config or {}, others, named=self._inquiries == 1)
         if asked or hasattr(dataset, "xai_samples"):
             return _evaluate(model_type, dataset, run_id, config, alone=not others, **given)
         try:
             if model_type and models.is_pytorch(models.unwrap(given.get("model"))):
                 return _evaluate(model_type, dataset, run_id, config, alone=False, **given)
         except Exception as error:  # nobody asked for us, so nothing of ours may end their evaluation
-            _logger.warning("The xai evaluator stepped aside: %s", error)
+            _logger.warning("The xai evaluator stepped aside: %s", without_passwords(str(error)))
         return None
 
 
@@ -74,7 +79,7 @@ def _other_configs() -> list[Any]:
     return [{}] if configs is None else [config for name, config in configs.items() if name != "xai"]
 
 
-def _own_config(config: Mapping[str, Any], others: list[Any]) -> tuple[dict[str, Any], bool]:
+def _own_config(config: Mapping[str, Any], others: list[Any], named: bool) -> tuple[dict[str, Any], bool]:
     """Our options, and whether the caller means us to run."""
     if any(config is other for other in others):
         from mlflow_xai.config import Options
@@ -82,7 +87,7 @@ def _own_config(config: Mapping[str, Any], others: list[Any]) -> tuple[dict[str,
         ours = {name: value for name, value in config.items() if name in Options.model_fields}
         asked = bool(ours.keys() - _COMMON_KEYS)
         return {name: value for name, value in ours.items() if asked or name == "metric_prefix"}, asked
-    return dict(config["xai"] if list(config) == ["xai"] else config), bool(config) or not others
+    return dict(config["xai"] if list(config) == ["xai"] else config), named or bool(config)
 
 
 def _evaluate(
@@ -90,7 +95,7 @@ def _evaluate(
 ) -> Any:
     from mlflow_xai import api
     from mlflow_xai.config import parse
-    from mlflow_xai.tracking import runs
+    from mlflow_xai.tracking import runs, store
     from mlflow_xai.tracking.dataset import samples_of
 
     model, named = given.get("model"), given.get("predictions")
@@ -98,6 +103,7 @@ def _evaluate(
         config = {"predictions" if named in dataset.feature_names else "output": named} | config
     options = parse({"task": _TASKS[model_type]} | config)
     unused = [name for name in ("extra_metrics", "custom_artifacts") if given.get(name)]
+    store.check(run_id)
     results = api.run(*api.fitted(model, samples_of(dataset), options))
     if unused and alone:
         note = f"The xai evaluator does not run {' or '.join(unused)}. "

@@ -2,26 +2,25 @@
 
 import inspect
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import mlflow
-from mlflow.exceptions import MlflowException
 
-from mlflow_xai.core.errors import InputError, first_line
-from mlflow_xai.tracking import compatibility
+from mlflow_xai.core.errors import InputError
+from mlflow_xai.tracking import compatibility, store
 
 
 def load(uri: str) -> tuple[Any, str | None]:
-    """The model at a URI, and its id as a logged model."""
-    try:
-        info = mlflow.models.get_model_info(uri)
-    except (MlflowException, OSError) as error:
-        raise InputError(
-            f"There is no model at {uri!r} ({first_line(error)}). Check it and the tracking URI."
-        ) from error
+    """The model at a URI, and its id in the store that logged it, which need not be ours."""
+    stored = store.using() if uri.startswith(("models:", "runs:")) else nullcontext()
+    with stored, store.refusing(f"There is no model at {uri!r}", "Check it and the tracking URI."):
+        info = mlflow.models.Model.load(uri)
     # A pt2 model of several inputs has no pyfunc flavour.
     flavour = mlflow.pyfunc if "python_function" in info.flavors else mlflow.pytorch
-    with compatibility.loading(uri, info.flavors):
+    problem = f"The model at {uri!r} cannot be loaded"
+    remedy = "Check its files, and install the packages in its requirements.txt."
+    with store.refusing(problem, remedy, patient=True), compatibility.loading(uri, info.flavors):
         return flavour.load_model(uri), info.model_id
 
 

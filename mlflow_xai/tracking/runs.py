@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import logging
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.models.evaluation.artifacts import ImageEvaluationArtifact, JsonEvaluationArtifact, TextEvaluationArtifact
 
 from mlflow_xai import storage
-from mlflow_xai.core.errors import InputError, first_line
+from mlflow_xai.core.errors import InputError
 from mlflow_xai.core.keys import safe
 from mlflow_xai.core.results import Results
+from mlflow_xai.tracking import store
 
+_logger = logging.getLogger("mlflow_xai")
 ROOT = "xai"
 _EVALUATION = "xai.evaluation."
 """A tag for each evaluation in a run, which is named for its folder."""
@@ -48,9 +52,12 @@ class LargeTable(JsonEvaluationArtifact):
 
 
 def use_experiment(name: str | None) -> None:
-    """Sets the experiment, unless `mlflow run` has chosen the run already."""
-    if name and "MLFLOW_RUN_ID" not in os.environ:
-        mlflow.set_experiment(name)
+    """Sets the experiment, unless `mlflow run` has chosen the run already, and checks that it can take results."""
+    run_id = os.environ.get("MLFLOW_RUN_ID")
+    if name and not run_id:
+        with store.using(writing=True):
+            mlflow.set_experiment(name)
+    store.check(run_id)
 
 
 def project_run() -> Any:
@@ -63,9 +70,14 @@ def log_to_run(
 ) -> str:
     """Logs to that run, or the active one, or a new one of that name. Returns the run's id."""
     with _saved_on_failure(results), ExitStack() as stack:
-        run_id = run_id or (mlflow.active_run() or stack.enter_context(mlflow.start_run(run_name=name))).info.run_id
-        inputs = [] if dataset is None else [DatasetInput(dataset._to_mlflow_entity(), [])]
-        MlflowClient().log_inputs(run_id, inputs, [LoggedModelInput(model_id)] if model_id else None)
+        active = mlflow.active_run()
+        run_id = run_id or (active and active.info.run_id)
+        store.check(run_id or os.environ.get("MLFLOW_RUN_ID"), patient=True)
+        with store.using(writing=True, patient=True):
+            run_id = run_id or stack.enter_context(mlflow.start_run(run_name=name)).info.run_id
+            model_id = _linkable(model_id)
+            inputs = [] if dataset is None else [DatasetInput(dataset._to_mlflow_entity(), [])]
+            MlflowClient().log_inputs(run_id, inputs, [LoggedModelInput(model_id)] if model_id else None)
         _log(results, run_id, model_id, dataset)
     return run_id
 
@@ -73,13 +85,26 @@ def log_to_run(
 def log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> dict[str, Any]:
     """Logs the metrics and the artifacts, and returns the artifacts."""
     with _saved_on_failure(results):
+        with store.using(patient=True):
+            model_id = _linkable(model_id)
         return _log(results, run_id, model_id, dataset)
+
+
+def _linkable(model_id: str | None) -> str | None:
+    """The id if this store holds that model. A model's folder keeps its id when it is copied from another store."""
+    try:
+        return model_id and MlflowClient().get_logged_model(model_id).model_id
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+            raise
+        _logger.warning("This tracking store has no model %s, so the metrics are logged to the run alone.", model_id)
+        return None
 
 
 def log_ground_truth(
     name: str, metric: str, statistics: dict[str, Any], undefined: dict[str, int], files: list[Path]
 ) -> str:
-    with mlflow.start_run(run_name=name) as run:
+    with store.using(writing=True, patient=True), mlflow.start_run(run_name=name) as run:
         found = {(pooling, what): value for pooling, row in statistics.items() for what, value in row.items()}
         found |= {(pooling, "undefined"): count for pooling, count in undefined.items()}
         folder = f"ground_truth/relevance_{metric}_accuracy"
@@ -104,12 +129,15 @@ def _saved_on_failure(results: Results) -> Iterator[None]:
 
 def _log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> dict[str, Any]:
     client, options = MlflowClient(), results.record["options"]
-    run = client.get_run(run_id)
+    writing = partial(store.using, writing=True, patient=True)
+    with writing():
+        run = client.get_run(run_id)
     folder = _free_folder(run, options["metric_prefix"], options["step"])
     artifacts = {}
     with tempfile.TemporaryDirectory() as temporary:
         storage.write(results, Path(temporary))
-        client.log_artifacts(run_id, temporary, folder)
+        with writing():
+            client.log_artifacts(run_id, temporary, folder)
         for path in sorted(path for path in Path(temporary).rglob("*") if path.is_file()):
             name = path.relative_to(temporary).as_posix()
             kind = {".png": ImageEvaluationArtifact, ".json": JsonEvaluationArtifact}.get(path.suffix, Text)
@@ -128,7 +156,8 @@ def _log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> d
     if len(json.dumps(tables)) <= 5000:  # the shortest limit of any store on a tag
         tags[_TABLES] = json.dumps(tables)
     metrics = [Metric(key, value, now, options["step"] or 0, **link) for key, value in results.metrics.items()]
-    client.log_batch(run_id, metrics, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+    with writing():
+        client.log_batch(run_id, metrics, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
     return artifacts
 
 
@@ -148,12 +177,9 @@ def evaluations(run: Any) -> dict[str, dict[str, Any]]:
 
 
 def _run(run_id: str) -> Any:
-    try:
+    problem = f"The run {run_id!r} cannot be read from {mlflow.get_tracking_uri()}"
+    with store.using(), store.refusing(problem, "Check it and the tracking URI."):
         return MlflowClient().get_run(run_id)
-    except MlflowException as error:
-        raise InputError(
-            f"The run {run_id!r} cannot be read ({first_line(error)}). Check it and the tracking URI."
-        ) from error
 
 
 def name_of(run_id: str) -> str:
@@ -168,9 +194,11 @@ def load(run_id: str, metric_prefix: str | None, step: int | None) -> Results:
         for folder, e in held.items()
         if metric_prefix in (None, e["metric_prefix"]) and step in (None, e["step"])
     ]
-    # A folder that was copied into a run has no tag.
-    if not held and any(f.path == f"{ROOT}/{storage.SUMMARY}" for f in MlflowClient().list_artifacts(run_id, ROOT)):
-        fitting = [ROOT]
+    reading = partial(store.refusing, f"The artifacts in {run.info.artifact_uri} cannot be read", "Check their store.")
+    with reading():
+        # A folder that was copied into a run has no tag.
+        if not held and any(f.path == f"{ROOT}/{storage.SUMMARY}" for f in MlflowClient().list_artifacts(run_id, ROOT)):
+            fitting = [ROOT]
     if not fitting:
         listed = "; ".join(f"metric_prefix={e['metric_prefix']!r}, step={e['step']}" for e in held.values())
         raise InputError(f"The run {run_id} holds no such xai evaluation. It holds: {listed or 'none'}.")
@@ -178,11 +206,13 @@ def load(run_id: str, metric_prefix: str | None, step: int | None) -> Results:
     with tempfile.TemporaryDirectory() as temporary:
 
         def fetch(name: str) -> Path:
-            return Path(MlflowClient().download_artifacts(run_id, f"{folder}/{name}", temporary))
+            with reading():
+                return Path(MlflowClient().download_artifacts(run_id, f"{folder}/{name}", temporary))
 
         return storage.read(fetch)
 
 
+@store.using()
 def in_experiment(name: str) -> list[str]:
     """The ids of an experiment's runs that hold an evaluation, oldest first."""
     client = MlflowClient()

@@ -1,6 +1,7 @@
 """Through `mlflow.evaluate`, on real stores."""
 
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -246,11 +247,27 @@ def test_with_evaluators_unset_we_run_beside_mlflows_own_and_never_raise(store, 
 
 
 def test_a_store_that_fails_at_the_end_loses_nothing(store, tmp_path):
-    (tmp_path / "artifacts").write_text("a file where the folder should be")
-    with pytest.raises(OSError) as caught:
-        run(zoo.mlp(2), **QUICK)
+    def breaks_the_store(model, inputs, targets):
+        if (tmp_path / "artifacts").is_dir():
+            shutil.rmtree(tmp_path / "artifacts")
+            (tmp_path / "artifacts").write_text("a file where the folder should be")
+        return inputs
+
+    options = QUICK | {"explainers": breaks_the_store}
+    with pytest.raises(mlflow_xai.InputError, match="cannot be written to") as caught:
+        run(zoo.mlp(2), **options)
     (saved,) = tmp_path.glob("xai-saved-*")
     assert str(saved) in caught.value.__notes__[0]
     (tmp_path / "artifacts").unlink()
     run_id = mlflow_xai.log(mlflow_xai.load(saved))
-    assert mlflow_xai.load(run_id).metrics == zoo.evaluate(zoo.mlp(2), FRAME, targets="label", **QUICK).metrics
+    assert mlflow_xai.load(run_id).metrics == mlflow_xai.load(saved).metrics != {}
+
+
+@pytest.mark.parametrize("config", [None, {"default": {"log_model_explainability": False}}])
+def test_named_beside_mlflows_own_evaluator_we_count_as_asked(config, store):
+    frame = pd.DataFrame({"label": [1.0, 2.0, 3.0, 4.0], "guess": [1.0, 2.0, 3.0, 6.0]})
+    given = {"targets": "label", "predictions": "guess", "model_type": "regressor", "evaluator_config": config}
+    assert mlflow.models.evaluate(data=frame, evaluators=["default", "xai"], **given).metrics["model/rmse"] == 1
+    assert "model/rmse" not in mlflow.models.evaluate(data=frame, **given).metrics
+    with pytest.raises(mlflow_xai.InputError, match="NaN"):
+        mlflow.models.evaluate(data=frame.assign(guess=np.nan), evaluators=["xai", "default"], **given)
