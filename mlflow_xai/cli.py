@@ -73,7 +73,7 @@ def evaluate(
     with _starting():
         from mlflow_xai.config import parse
         from mlflow_xai.data.files import parse_yaml, read_config, read_data
-        from mlflow_xai.gate import Requirement
+        from mlflow_xai.gate import Requirement, unmet
 
         requirements = [Requirement.parse(text) for text in require]
         given = read_config(Path(config)) if config else {}
@@ -95,7 +95,7 @@ def evaluate(
     click.echo(results)
     run_id = runs.log_to_run(results, None, run_name, model_id, XaiDataset(samples))
     click.echo(f"\nLogged to run {run_id}.")
-    _exit_on([failure for requirement in requirements if (failure := requirement.failure(results.metrics))])
+    _exit_on(unmet(requirements, results))
 
 
 @main.command()
@@ -105,7 +105,7 @@ def evaluate(
 @click.option(
     "--output", "--html", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write a page with heatmaps here."
 )
-@click.option("--fail-on-worse", is_flag=True, help="Exit with 1 on a significant change for the worse.")
+@click.option("--fail-on-worse", is_flag=True, help="Exit with 1 if a key is worse, has vanished or cannot be judged.")
 @click.option("--only", multiple=True, metavar="PATTERN", help="Fail only on these keys, such as 'fairness/*'.")
 def compare(
     run_ids: tuple[str, ...],
@@ -116,9 +116,8 @@ def compare(
     only: tuple[str, ...],
 ) -> None:
     """Compare logged evaluations against the first."""
-    from fnmatch import filter as matching
-
     from mlflow_xai import api
+    from mlflow_xai.gate import regressions
     from mlflow_xai.tracking import runs
 
     others = [run for run in runs.in_experiment(experiment) if run not in run_ids] if experiment else []
@@ -127,14 +126,8 @@ def compare(
     if output:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(comparison.html(), encoding="utf-8")
-    keys = {pattern: matching(comparison.table["key"], pattern) for pattern in only or ["*"]}
-    failures = [f"No compared key matches {pattern!r}." for pattern, found in keys.items() if not found]
-    worse = comparison.worse[comparison.worse["key"].isin([key for found in keys.values() for key in found])]
-    _exit_on(
-        failures + [f"{row.key} is worse in run {row.run}." for row in worse.itertuples()]
-        if fail_on_worse or only
-        else []
-    )
+    if fail_on_worse or only:
+        _exit_on(regressions(comparison, only or ["*"]))
 
 
 @main.command("ground-truth")
@@ -164,8 +157,7 @@ def ground_truth(
     """
     from mlflow_xai import ground_truth
 
-    if Path(name).name != name:
-        raise InputError(f"--name {name!r} starts the files' names, so it cannot hold a folder.")
+    ground_truth.check_name(output_dir, name, metric)
     chosen = ground_truth.chosen_indices(heatmap_dir, indices)
     output_dir.mkdir(parents=True, exist_ok=True)
     scored = ground_truth.score(heatmap_dir, mask_dir, chosen, metric)

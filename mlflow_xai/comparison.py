@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,34 +11,36 @@ import pandas as pd
 
 from mlflow_xai.core.errors import InputError
 from mlflow_xai.core.keys import key
-from mlflow_xai.core.results import RANDOM, Results, Row, Scores
-from mlflow_xai.core.statistics import holm, oriented, verdict
-from mlflow_xai.fairness.metrics import FAIRNESS
-from mlflow_xai.fairness.resampling import interval
-from mlflow_xai.fairness.stored import metric_draws
+from mlflow_xai.core.results import RANDOM, Results, Row, Scores, digest
+from mlflow_xai.core.statistics import holm, oriented, verdict, wilson
+from mlflow_xai.fairness.buckets import BucketMeans
+from mlflow_xai.fairness.changes import Change, Interval, Redrawn, paired, unpaired
+from mlflow_xai.fairness.metrics import GapMetric, judged_as
+from mlflow_xai.fairness.withholding import WITHHELD
 
-SETTINGS = [
-    "task",
-    "threshold",
-    "target",
-    "baseline",
-    "pooling",
-    "relevance",
-    "features",
-    "categorical",
-    "image",
-    "mask_values",
-    "channels_last",
-    "privileged",
-    "favorable_label",
-    "min_group_size",
-    "bins",
-    "slice_by",
-    "seed",
-]
-"""The options that change a score, besides the parameters of explainers and metrics."""
-COLUMNS = ["run", "key", "difference", "ci_low", "ci_high", "p_value", "before", "after", "verdict"]
-NO_CHANGE = "no clear change"
+AUDIT_SETTINGS = ["task", "threshold", "favorable_label", "min_group_size"]
+EXPLANATION_SETTINGS = ["target", "baseline", "pooling", "relevance", "features", "categorical", "seed"]
+EXPLANATION_SETTINGS += ["image", "mask_values", "channels_last"]
+"""The options that change a score, besides those of single attributes, explainers and metrics."""
+COLUMNS = ["run", "key", "difference", "ci_low", "ci_high", "p_value", "before", "after", "verdict", "reason"]
+NO_CHANGE, VANISHED, NOT_JUDGED = "no clear change", "vanished", "cannot be judged"
+_ROUNDING = 1e-5
+"""One model's figures differ by less than this share between devices and batch sizes."""
+
+
+@dataclass(frozen=True)
+class _Key:
+    """What is known of one key's change."""
+
+    change: Change | None = None
+    directed: bool = True
+    """Whether one direction is the better one."""
+    unit: float = 1
+    """The size of figure whose rounding it inherits."""
+    difference: float | None = None
+    """On the samples that both runs have."""
+    judged_by: str | None = None
+    why_untested: str = "The runs stored too little to tell its change from chance. Evaluate both again, on more rows."
 
 
 class Comparison:
@@ -56,17 +59,8 @@ class Comparison:
     @cached_property
     def table(self) -> pd.DataFrame:
         """`p_value` is for its row alone. `verdict` allows for the number of rows that a run has."""
-        first, rows = self.runs[0][2], []
-        for run, _, results in self.runs[1:]:
-            before, after = _unprefixed(first), _unprefixed(results)
-            found = dict([*_explanations(first, results), *_fairness(first, results, before, after)])
-            judged = [row for row in found.values() if "gain" in row]
-            for row, p_value in zip(judged, holm([row.get("p_of_gain", row["p_value"]) for row in judged])):
-                row["verdict"] = verdict(row["gain"], p_value, NO_CHANGE)
-            for name in (name for name in before if name in after):
-                row = {"run": run, "key": first.record["options"]["metric_prefix"] + name, "verdict": ""}
-                row |= {"before": before[name], "after": after[name], "difference": after[name] - before[name]}
-                rows.append(row | found.get(name, {}))
+        first = self.runs[0][2]
+        rows = [{"run": run} | row for run, _, results in self.runs[1:] for row in _rows(first, results)]
         return pd.DataFrame(rows, columns=COLUMNS)
 
     @property
@@ -92,29 +86,43 @@ class Comparison:
 
 
 def _differences(first: Row, other: Row) -> Iterator[str]:
-    parts = first["data"]["parts"], other["data"]["parts"]
+    parts, same_inputs = (first["data"]["parts"], other["data"]["parts"]), not _other_columns(first, other)
     for name in dict.fromkeys([*parts[0], *parts[1]]):
         ours, theirs = (found.get(name) for found in parts)
         optional = name == "masks" or name.startswith("sensitive/")
-        if (
-            ours != theirs
-            and not name.startswith(("predictions", "attributions/"))
-            and (not optional or (ours and theirs))
-        ):
+        free = name.startswith(("predictions", "attributions/")) or (name == "inputs" and not same_inputs)
+        if ours != theirs and not free and (not optional or (ours and theirs)):
             yield f"the data differ in `{name}`"
     if first["data"]["rows"] != other["data"]["rows"]:
         yield f"the data have {first['data']['rows']} rows against {other['data']['rows']}"
     options = first["options"], other["options"]
-    pairs: dict[str, Any] = {name: [found[name] for found in options] for name in SETTINGS}
-    for kind in ("explainers", "metrics"):
-        pairs |= {
-            f"{kind}.{name}": [given, options[1][kind][name]]
-            for name, given in options[0][kind].items()
-            if name in options[1][kind]
-        }
-    for name, (ours, theirs) in pairs.items():
-        if ours != theirs:
+    settings = AUDIT_SETTINGS + EXPLANATION_SETTINGS * same_inputs
+    pairs = {name: [found[name] for found in options] for name in settings}
+    attributes = [{row["attribute"] for row in record["groups"]} for record in (first, other)]
+    shared = dict.fromkeys(("privileged", "bins"), attributes[0] & attributes[1])
+    shared |= {kind: options[0][kind].keys() & options[1][kind].keys() for kind in ("explainers", "metrics")}
+    for kind in shared.keys() - ([] if same_inputs else ["explainers"]):
+        pairs |= {f"{kind}.{name}": [found[kind].get(name) for found in options] for name in shared[kind]}
+    for name, (ours, theirs) in sorted(pairs.items()):
+        if not _same(ours, theirs):
             yield f"`{name}` is {ours!r:.100} against {theirs!r:.100}"
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    """Format version 1 stored options whole which later ones withhold, or store as a digest."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(_same(ours[name], theirs[name]) for name in ours)
+    withheld = WITHHELD in (ours, theirs) and None not in (ours, theirs)
+    return ours == theirs or withheld or digest(ours) == theirs or ours == digest(theirs)
+
+
+def _other_columns(first: Row, other: Row) -> bool:
+    """Whether the runs read other columns of the same people, whom their labels or their groups show to be the same."""
+    ours, theirs = (record["data"]["parts"] for record in (first, other))
+    columns = [record["data"].get("columns", record["options"]["inputs"]) for record in (first, other)]
+    known = any(name == "targets" or name.startswith("sensitive/") for name in ours.keys() & theirs.keys())
+    other_names = columns[0] != columns[1] or ("inputs" in ours) != ("inputs" in theirs)
+    return known and other_names and ours.get("inputs") != theirs.get("inputs")
 
 
 def _unprefixed(results: Results) -> dict[str, float]:
@@ -123,55 +131,110 @@ def _unprefixed(results: Results) -> dict[str, float]:
     }
 
 
-def _paired(before: Scores, after: Scores, better: str | None) -> Row:
-    found = after.less(before).mean()
-    row = {"difference": found.mean, "ci_low": found.ci_low, "ci_high": found.ci_high, "p_value": found.p_value}
-    return row | ({"gain": oriented(found.mean, better)} if better and found.n else {})
+def _rows(first: Results, other: Results) -> Iterator[Row]:
+    before, after, prefix = _unprefixed(first), _unprefixed(other), first.record["options"]["metric_prefix"]
+    explained = not _other_columns(first.record, other.record)
+    found = dict([*(_explanations(first, other) if explained else ()), *_audits(first, other, explained)])
+    tests = {name: it.change for name, it in found.items() if it.change and it.directed and not it.judged_by}
+    corrected = dict(zip(tests, holm([change.p_of_gain for change in tests.values()])))
+
+    def judged(name: str) -> tuple[str, str]:
+        if name not in found or not found[name].directed:
+            return "", "" if explained else "The runs read different input columns."
+        if name not in after:
+            return VANISHED, "It is skipped, undefined or not asked for."
+        known, change = found[name], tests.get(name)
+        if known.judged_by:
+            return judged(known.judged_by)[0], f"This is the verdict of {prefix}{known.judged_by}."
+        rounding = _ROUNDING * max(abs(before.get(name, 0)), abs(after[name]), known.unit)
+        if change and abs(change.gain) <= rounding:
+            return NO_CHANGE, ""
+        if change and not math.isnan(change.p_of_gain):
+            return verdict(change.gain, corrected[name], NO_CHANGE), ""
+        # What moved for the better needs no test to show that it is not worse.
+        return NO_CHANGE if change and change.gain > 0 else NOT_JUDGED, known.why_untested
+
+    # A key that only the later run has counts where it can be tested, since a small group may have come to set a gap.
+    for name in [*before, *(name for name in after if name not in before and name in tests)]:
+        old, new, known = before.get(name, math.nan), after.get(name, math.nan), found.get(name, _Key())
+        row = {"key": prefix + name, "before": old, "after": new} | (vars(known.change) if known.change else {})
+        row["difference"] = new - old if known.difference is None else known.difference
+        yield row | dict(zip(("verdict", "reason"), judged(name)))
 
 
-def _explanations(first: Results, other: Results) -> Iterator[tuple[str, Row]]:
-    for label, name in (task for task in first.scores if task in other.scores):
-        about, own = first.record["about"][name], not first.record["explainers"][label]["control"]
-        gains = about["logs_gain"] and label != RANDOM and all((RANDOM, name) in run.scores for run in (first, other))
-        # The raw area favours an unsure model, so where there is a gain over the control, that alone is judged.
-        better = about["better"] if own and not gains else None
-        yield key("xai", name, label), _paired(first.scores[label, name], other.scores[label, name], better)
-        if gains:
+def _explanations(first: Results, other: Results) -> Iterator[tuple[str, _Key]]:
+    logged = _unprefixed(first).keys() & _unprefixed(other).keys()
+    for (label, name), scores in first.scores.items():
+        better, own = first.record["about"][name]["better"], not first.record["explainers"][label]["control"]
+        plain, gain = key("xai", name, label), key("xai", f"{name}_gain", label)
+        if first.record["about"][name]["logs_gain"] and gain in logged:
             pairs = [(run.scores[label, name], run.scores[RANDOM, name]) for run in (first, other)]
-            before, after = (a.less(b) if about["better"] == "higher" else b.less(a) for a, b in pairs)
-            yield key("xai", f"{name}_gain", label), _paired(before, after, "higher" if own else None)
+            before, after = (a.less(b) if better == "higher" else b.less(a) for a, b in pairs)
+            yield gain, _by_sample(before, after, "higher", own)
+        elif first.record["about"][name]["logs_gain"]:
+            yield gain, _Key(directed=own)
+        if plain in logged:
+            # The raw area favours an unsure model, so where there is a gain over the control, that decides.
+            by = gain if first.record["about"][name]["logs_gain"] and gain in logged else None
+            yield plain, _by_sample(scores, other.scores[label, name], better, own, by)
+        else:
+            yield plain, _Key(directed=own)
 
 
-def _fairness(
-    first: Results, other: Results, before: dict[str, float], after: dict[str, float]
-) -> Iterator[tuple[str, Row]]:
-    """From the two runs' counts, drawn apart. That ignores their shared rows, so intervals err on the wide side."""
-    generator = np.random.default_rng(0)
-    draws = [
-        {stored["attribute"]: metric_draws(stored, generator) for stored in run.record["counts"]}
-        for run in (first, other)
-    ]
-    prefix = first.record["options"]["metric_prefix"]
-    wanted = [(row["key"].removeprefix(prefix), row["attribute"], row["metric"]) for row in first.record["fairness"]]
-    wanted += [("model/accuracy", stored["attribute"], "accuracy") for stored in first.record["counts"][:1]]
-    for name, attribute, metric in wanted:
-        both = [found.get(attribute, {}).get(metric) for found in draws]
-        if name not in before or name not in after or both[0] is None or both[1] is None:
-            continue
-        # Each run's draws are centred on its value, which the draws of a largest gap would lie above.
-        old, new = (
-            found - np.median(found) + value for found, value in ((both[0], before[name]), (both[1], after[name]))
-        )
-        low, high = interval(np.array(after[name] - before[name]), new - old)
-        gains = (
-            new - old if metric == "accuracy" else FAIRNESS[metric].unfairness(old) - FAIRNESS[metric].unfairness(new)
-        )
-        row = {"ci_low": float(low), "ci_high": float(high), "p_value": _p_value(new - old)}
-        # A gap that changes its sign has changed, but may be no nearer to parity.
-        yield name, row | {"gain": np.median(gains), "p_of_gain": max(row["p_value"], _p_value(gains))}
+def _by_sample(before: Scores, after: Scores, better: str, directed: bool, judged_by: str | None = None) -> _Key:
+    found = after.less(before).mean()
+    defined = np.isfinite(before.values[np.isin(before.samples, after.samples)]).sum()
+    if found.n <= defined / 2:
+        why = f"It is defined on {found.n} of the {defined} shared samples on which it was defined before."
+        return _Key(None, directed, judged_by=judged_by, why_untested=why)
+    change = Change(oriented(found.mean, better), found.p_value, found.p_value, found.ci_low, found.ci_high)
+    return _Key(change, directed, difference=found.mean, judged_by=judged_by)
 
 
-def _p_value(draws: np.ndarray) -> float:
-    """Past the last draw the normal tail goes on, so that a plain change survives the correction for many rows."""
-    beyond = min((draws <= 0).mean(), (draws >= 0).mean())
-    return float(min(1, 2 * beyond)) or math.erfc(abs(np.median(draws)) / draws.std() / math.sqrt(2))
+def _audits(first: Results, other: Results, explained: bool) -> Iterator[tuple[str, _Key]]:
+    """The model/ and fairness/ keys, one attribute at a time, since its draws are large."""
+    runs, (before, after) = (first, other), (_unprefixed(first), _unprefixed(other))
+    stored = [{row["attribute"]: row for row in run.record.get("buckets", [])} for run in runs]
+    rows = [_audit_rows(run) for run in runs]
+    by_attribute: dict[str | None, dict[str, GapMetric]] = {}
+    for name, row in (rows[0] | rows[1]).items():
+        if (metric := judged_as(row["metric"])) and (explained or "/" not in row["metric"]):
+            by_attribute.setdefault(row["attribute"], {})[name] = metric
+    for attribute, metrics in by_attribute.items():
+        old, new = (Redrawn(BucketMeans.read(run[attribute])) if attribute in run else None for run in stored)
+        for name, metric in metrics.items():
+            change = paired(metric, old, new) if old and new and name in after else None
+            if change is None and name in before and name in after:
+                intervals = [_interval(metric, run[name], drawn) for run, drawn in zip(rows, (old, new))]
+                change = unpaired(metric, (before[name], after[name]), intervals)
+            in_units_of_labels = "model/rmse" in before and not name.count("/explanation_gap/")
+            yield name, _Key(change, unit=before["model/rmse"] if in_units_of_labels else 1)
+
+
+def _audit_rows(results: Results) -> dict[str, Row]:
+    """Each model/ and fairness/ key's attribute, metric and stored interval."""
+    record, rows = results.record, {}
+    for name, value in _unprefixed(results).items():
+        if name.startswith("model/"):
+            metric = name.removeprefix("model/")
+            ends = _without_buckets(record, metric, value) if "counts" in record else (None, None)
+            rows[name] = {"attribute": None, "metric": metric} | dict(zip(("ci_low", "ci_high"), ends))
+    prefix = record["options"]["metric_prefix"]
+    return rows | {row["key"].removeprefix(prefix): row for row in record["fairness"] if row["value"] is not None}
+
+
+def _interval(metric: GapMetric, row: Row, drawn: Redrawn | None) -> Interval:
+    if row["ci_low"] is not None and row["ci_high"] is not None:
+        return row["ci_low"], row["ci_high"]
+    return drawn.interval(metric) if drawn else (math.nan, math.nan)
+
+
+def _without_buckets(record: Row, metric: str, value: float) -> Interval | tuple[None, None]:
+    """For format version 1. Balanced accuracy and ROC AUC are at least as sure as a rate in the rarer class."""
+    rows = 0 if {"weights", "clusters"} & record["data"]["parts"].keys() else record["data"]["rows"]
+    sizes = [rows * (metric == "accuracy")]
+    for counts in record["counts"][:1]:
+        weights, variances = (np.sum(counts[name], axis=0) for name in ("weights", "variances"))
+        parts = [slice(None)] if metric == "accuracy" else [[0, 1, 4], [2, 3]]
+        sizes = [weights[cells].sum() ** 2 / (variances[cells].sum() or 1) for cells in parts]
+    return wilson(value, min(sizes)) if min(sizes) else (None, None)

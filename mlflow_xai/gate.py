@@ -1,13 +1,20 @@
-"""Requirements on metrics, such as `fairness/sex/disparate_impact>=0.8`."""
+"""Release gates: requirements such as `fairness/sex/disparate_impact>=0.8`, and no change for the worse.
+
+A gate fails closed. It passes only what it could check in full.
+"""
 
 import difflib
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
+from mlflow_xai.comparison import NOT_JUDGED, VANISHED, Comparison
 from mlflow_xai.core.errors import InputError
+from mlflow_xai.core.results import Results
 
+_FAILING = {"worse": "is worse", VANISHED: "has vanished", NOT_JUDGED: NOT_JUDGED}
 _SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _FORM = re.compile(r"\s*([^<>=]+?)\s*(>=|<=|>|<)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 
@@ -40,3 +47,31 @@ class Requirement:
             if _SIGNS[self.sign](metrics[self.key], self.bound)
             else f"{wanted} fails: it is {metrics[self.key]:.6g}."
         )
+
+
+def unmet(requirements: Sequence[Requirement], results: Results) -> list[str]:
+    """Why the results fail the requirements. Empty if they pass."""
+    failures = [failure for requirement in requirements if (failure := requirement.failure(results.metrics))]
+    if requirements and results.partial:
+        failures.append(f"The run is partial, so it meets no requirement. {results.partial}")
+    return failures
+
+
+def regressions(comparison: Comparison, patterns: Sequence[str]) -> list[str]:
+    """Why the later runs fail against the first, on the keys that match a pattern. Empty if they pass."""
+    failures = [f"The run {run} is partial. {it.partial}" for run, _, it in comparison.runs if it.partial]
+    judged = comparison.table[comparison.table["verdict"] != ""]
+    for run in dict.fromkeys(run for run, _, _ in comparison.runs[1:]):
+        rows = list(judged[judged["run"] == run].itertuples())
+        failures += [
+            f"No key that matches {pattern!r} has a verdict in run {run}. It is missing, or has no better direction, "
+            "or the runs read different input columns."
+            for pattern in patterns
+            if not any(fnmatchcase(row.key, pattern) for row in rows)
+        ]
+        failures += [
+            f"{row.key} {_FAILING[row.verdict]} in run {run}. {row.reason}".strip()
+            for row in rows
+            if row.verdict in _FAILING and any(fnmatchcase(row.key, pattern) for pattern in patterns)
+        ]
+    return failures

@@ -18,6 +18,7 @@ FORMULAS = {"rank": overlap.rank_accuracy, "mass": overlap.mass_accuracy}
 _FIXED_ORDER = ("max-norm", "l2-norm,sq", "l2-norm", "l1-norm", "sum,abs", "sum,pos")
 _PAIRS_IN_A_TASK = 50
 _CELL, _FOOTER = 17, 38
+_METRIC_LINE = "Relevance accuracy metric:".ljust(_FOOTER)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,20 @@ class Scored:
     @property
     def undefined(self) -> dict[str, int]:
         return dict(zip(overlap.POOLINGS, np.isnan(self.scores).sum(0).tolist()))
+
+
+def check_name(folder: Path, name: str, metric: str) -> None:
+    """The files' names do not say which metric they hold, so one metric's could replace the other's."""
+    if Path(name).name != name:
+        raise InputError(f"--name {name!r} starts the files' names, so it cannot hold a folder.")
+    for table in (folder / f"{name}_{suffix}.txt" for suffix in ("FIXED", "ORDERED")):
+        text = table.read_text(encoding="utf-8", errors="replace") if table.is_file() else ""
+        for other in FORMULAS.keys() - {metric}:
+            if _METRIC_LINE + other in text:
+                raise InputError(
+                    f"{folder} holds {other} results named {name!r}, which these would overwrite. Give another name, "
+                    f"as in --name {name}_{metric}, or another folder."
+                )
 
 
 def chosen_indices(heatmaps: Path, file: Path | None) -> list[str]:
@@ -137,6 +152,6 @@ def table(scored: Scored, poolings: Sequence[str], columns: list[str], bracketed
         *([pooling, *(cell(pooling, column) for column in columns)] for pooling in poolings),
     ]
     lines = ["".join(text.ljust(_CELL) for text in row) for row in rows]
-    metric = "Relevance accuracy metric:".ljust(_FOOTER) + scored.metric
+    metric = _METRIC_LINE + scored.metric
     count = "Statistics computed over data points:".ljust(_FOOTER) + str((~np.isnan(scored.scores)).any(1).sum())
     return "\n".join([*lines, "", "", metric, "", count, ""])

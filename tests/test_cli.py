@@ -45,6 +45,16 @@ def test_the_gate_decides_the_exit_status_after_all_is_logged(requirement, statu
     assert {entry.key for entry in store.get_logged_model(table.model_id).metrics} == set(stored.metrics)
 
 
+def test_a_partial_run_meets_no_requirement(table):
+    frame = pd.read_csv("data.csv")
+    frame.assign(p=frame["y"]).to_csv("data.csv", index=False)
+    arguments = ["evaluate", table.model_uri, "data.csv", "-c", "config.yaml", "-o", "predictions=p"]
+    arguments += ["--require", "model/accuracy>=1"]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
+    done = CliRunner().invoke(main, [*arguments, "-o", "time_budget=0.000000001"])
+    assert (done.exit_code, "The run is partial" in done.output) == (1, True)
+
+
 def test_bad_input_exits_with_2_and_makes_no_run(table):
     runs = len(mlflow.search_runs())
     for arguments, message in (

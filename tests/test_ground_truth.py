@@ -74,6 +74,12 @@ def test_the_four_files_hold_the_plain_formulas_scores_in_their_layout(metric):
     assert ordered[7:] == fixed[7:] == footer
 
 
+def test_one_metrics_results_do_not_overwrite_the_others():
+    assert run().exit_code == run().exit_code == 0
+    before, refused = written("datapoint"), run("--metric", "mass")
+    assert (refused.exit_code, "--name lrp_mass" in refused.output, written("datapoint")) == (2, True, before)
+
+
 def test_a_zero_map_and_an_empty_mask_are_undefined_and_counted(store):
     np.save("maps/1.npy", np.zeros((3, 12, 12)))
     np.save("masks/2.npy", np.zeros((12, 12), bool))

@@ -1,5 +1,7 @@
 """What an evaluation found."""
 
+import hashlib
+import json
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +13,7 @@ import pandas as pd
 from mlflow_xai.core.errors import unknown
 from mlflow_xai.core.statistics import Mean, holm, mean_of, oriented, verdict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RANDOM = "random"
 """The name of the control that explainers must beat."""
 type Row = dict[str, Any]
@@ -171,3 +173,12 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return plain(value.tolist())
     return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>" if callable(value) else str(value)
+
+
+def digest(value: Any) -> str:
+    """What is stored in place of an array, a list or a mapping. An array and its list have the same one."""
+    try:
+        content = np.asarray(value, dtype=float).tobytes()
+    except TypeError, ValueError, RuntimeError:
+        content = json.dumps(plain(value)).encode()
+    return f"sha256:{hashlib.sha256(content).hexdigest()[:32]}"

@@ -39,13 +39,14 @@ def mean_of(
     critical = float(special.stdtrit(units - 1, 1 - ALPHA / 2))
     low, high = mean - critical * error, mean + critical * error
     if bounds == (0, 1) and ((values == 0) | (values == 1)).all():
-        low, high = _wilson(mean, min(n, mean * (1 - mean) / error**2) if error else units, critical)
+        low, high = wilson(mean, min(n, mean * (1 - mean) / error**2) if error else units, critical)
     p_value = 2 * float(special.stdtr(units - 1, -abs(mean) / error)) if error else float(mean == 0)
     # However alike the differences are, so many units cannot give a smaller p-value than all of one sign do.
     return Mean(n, mean, max(low, bounds[0]), min(high, bounds[1]), max(p_value, 2.0 ** (1 - units)))
 
 
-def _wilson(share: float, n: float, critical: float) -> tuple[float, float]:
+def wilson(share: float, n: float, critical: float = 1.959964) -> tuple[float, float]:
+    """The interval of a share of n trials (Wilson, 1927)."""
     pull = critical**2 / n
     reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
     return min(share, (share + pull / 2 - reach) / (1 + pull)), max(share, (share + pull / 2 + reach) / (1 + pull))

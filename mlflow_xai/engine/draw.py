@@ -7,6 +7,7 @@ import numpy as np
 from mlflow_xai.config import Options
 from mlflow_xai.core.streams import seed_for
 from mlflow_xai.fairness.attributes import Attribute
+from mlflow_xai.fairness.withholding import FEWEST_ROWS
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,6 @@ def draw(
         for pool in pools:
             codes = attribute.codes[pool]
             for group in range(len(attribute.groups)):
-                needed[pool[codes == group][: options.min_group_size]] = True
+                needed[pool[codes == group][: max(options.min_group_size, FEWEST_ROWS)]] = True
     topped_up = needed & ~np.isin(np.arange(len(order)), main)
     return Draw(main, masked, order[topped_up[order]])

@@ -1,5 +1,7 @@
 """The fairness side of an evaluation: the audit, AIF360's metrics, and the explanations by group."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mlflow_xai.config import Options
@@ -11,14 +13,22 @@ from mlflow_xai.engine.catalogue import Wanted
 from mlflow_xai.engine.job import Key, Phase
 from mlflow_xai.engine.subject import Subject
 from mlflow_xai.engine.summary import Summary
-from mlflow_xai.fairness import aif360
+from mlflow_xai.fairness import aif360, performance
 from mlflow_xai.fairness.attributes import Attribute
-from mlflow_xai.fairness.audit import Population, Tables, audit
+from mlflow_xai.fairness.audit import Population, Tables, audit, groupings, only_listed
+from mlflow_xai.fairness.buckets import Buckets, Secret
 from mlflow_xai.fairness.explanations import explanation_gaps, tells
 from mlflow_xai.fairness.gaps import Gap
+from mlflow_xai.fairness.withholding import FEWEST_ROWS, exposed, exposed_among_named
 
 _ROWS_FOR_PROXIES = 10_000
 _NO_GROUPS = Skip(Need.GROUPS, "It needs each row's group.", "Give `sensitive`.")
+_EXPOSED = Skip(
+    Need.GROUPS,
+    f"They are in a group, crossing or slice of under {FEWEST_ROWS} rows that subtraction would give away, so they "
+    "count in no model/ or fairness/ key.",
+    "Evaluate more rows, or merge groups.",
+)
 
 
 def audited(
@@ -28,25 +38,44 @@ def audited(
     samples: Samples,
     wanted: Wanted,
     options: Options,
-) -> tuple[Tables, Row | None]:
-    """The tables and the scan's subgroup. `rows` are those that the population holds, if not all."""
+) -> tuple[dict[str, float], Tables, Row | None]:
+    """The model/ keys, the tables and the scan's subgroup. `rows` are those that the population holds, if not all."""
+    buckets = Buckets.of(Secret.of(samples.targets, samples.sensitive), samples.size, samples.clusters)
     if rows is not None:
-        attributes = [attribute.at(rows) for attribute in attributes]
-    tables, subgroup = audit(attributes, population, options.slice_by, wanted.fairness), None
+        attributes, buckets = [attribute.at(rows) for attribute in attributes], buckets.at(rows)
+    population = replace(population, buckets=buckets)
+    usable = ~exposed(groupings(attributes, options.slice_by), len(buckets.codes))
+    tables, subgroup = audit(attributes, population, usable, options.slice_by, wanted.fairness), None
+    everybody, kept = population, np.flatnonzero(usable)
+    if not usable.all():
+        everybody, buckets, rows = population.at(kept), buckets.at(kept), kept if rows is None else rows[kept]
+        tables.skipped.append(_EXPOSED.row(f"{len(usable) - len(kept):,} of the rows"))
+    figures, means = performance.overall(everybody.outcomes, everybody.weights, buckets)
+    tables.buckets += [{"attribute": None} | means.stored()] if means else []
     for name, parameters in wanted.aif360.items():
         for attribute in [None] if name == aif360.SCAN else attributes:
             try:
-                if attribute is None:
-                    table = samples.frame if rows is None or samples.frame is None else samples.frame.iloc[rows]
-                    subgroup = aif360.scan(attributes, table, population, **parameters)
-                else:
-                    value = aif360.measure(name, parameters, attribute, population)
+                if attribute is not None:
+                    value = aif360.measure(name, parameters, *_for_aif360(attribute, population, usable, tables))
                     tables.fairness.append({"attribute": attribute.name, "metric": name} | Gap(value)._asdict())
+                elif len(kept):
+                    table = samples.frame if rows is None or samples.frame is None else samples.frame.iloc[rows]
+                    subgroup = aif360.scan([each.at(kept) for each in attributes], table, everybody, **parameters)
             except Skip as skip:
                 tables.skipped.append(skip.row(name, attribute=attribute.name if attribute else ""))
     if not attributes:
         tables.skipped += [_NO_GROUPS.row(name) for name in [*wanted.fairness, *wanted.aif360] if name != aif360.SCAN]
-    return tables, subgroup
+    return {f"model/{name}": value for name, value in figures.items()}, tables, subgroup
+
+
+def _for_aif360(
+    whole: Attribute, population: Population, usable: np.ndarray, tables: Tables
+) -> tuple[Attribute, Population, list[int]]:
+    """The listed groups, their rows, and those of them that set any gap."""
+    attribute, population = only_listed(whole, population, usable)
+    rows = [row for row in tables.groups if row["attribute"] == whole.name]
+    large = [code for code, row in enumerate(rows) if not row["small"] or row.get("apart_in")]
+    return attribute if whole.pair else replace(attribute, privileged=None), population, large
 
 
 def telling_features(
@@ -74,7 +103,7 @@ def telling_features(
 
 def explanations_by_group(summary: Summary, attributes: list[Attribute], tables: Tables) -> list[Row]:
     """The rows of `Results.explanation_groups`. The gaps and the shares are added to the tables."""
-    job, gathered = summary.job, summary.gathered
+    job, gathered, samples, options = summary.job, summary.gathered, summary.samples, summary.job.options
     by_group: list[Row] = []
     own = job.tasks("top_up")
     for localises in (False, True) if gathered.of("main") else ():
@@ -83,13 +112,24 @@ def explanations_by_group(summary: Summary, attributes: list[Attribute], tables:
         rows, first = np.unique(gathered.rows(*phases), return_index=True)
         if localises and job.masks is not None:
             rows, first = rows[job.masks.present[rows]], first[job.masks.present[rows]]
-        for attribute in attributes if tasks and len(rows) else ():
-            scores = (
-                (*task, gathered.values(("score", *task), *phases)[first], job.plan.metrics[task[1]].bounds)
-                for task in tasks
-            )
-            settings = summary.samples.clusters, job.options.min_group_size, job.options.seed
-            by_group += explanation_gaps(attribute, rows, scores, *settings, tables)
+        if not (attributes and len(rows)):
+            continue
+        # A mean describes the rows on which it is defined, so each set of such rows is withheld from on its own.
+        by_rows: dict[bytes, list[tuple[str, str, np.ndarray, tuple[float, float]]]] = {}
+        for task in tasks:
+            values = gathered.values(("score", *task), *phases)[first]
+            by_rows.setdefault(np.isnan(values).tobytes(), []).append((*task, values, job.plan.metrics[task[1]].bounds))
+        named = np.isin(rows, gathered.rows(*(phase for phase in phases if phase != "top_up")))
+        luck = Secret.of(samples.targets, samples.sensitive).generator("cover").random(len(rows))
+        explained = [attribute.at(rows) for attribute in attributes]
+        settings = None if samples.clusters is None else samples.clusters[rows], options.min_group_size, options.seed
+        for scores in by_rows.values():
+            usable = ~np.isnan(scores[0][2])
+            if usable.any():
+                codes = [attribute.codes[usable] for attribute in explained]
+                usable[usable.copy()] = ~exposed_among_named(codes, named[usable], luck[usable])
+            for attribute in explained:
+                by_group += explanation_gaps(attribute, usable, scores, *settings, tables)
     for kind, name in job.watched if gathered.of("main") else ():
         for label in dict(own):
             found = summary.column(("share", label, kind, name)).mean((0, 1))

@@ -15,7 +15,7 @@ from mlflow_xai import __version__
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, Need
 from mlflow_xai.core.isolation import isolated
-from mlflow_xai.core.results import FORMAT_VERSION, Results, Row, plain
+from mlflow_xai.core.results import FORMAT_VERSION, Results, Row, digest, plain
 from mlflow_xai.data.outcomes import Outcomes, position_of
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine import catalogue, groups, predictions
@@ -24,10 +24,10 @@ from mlflow_xai.engine.cluster import require_ray
 from mlflow_xai.engine.draw import draw, shuffled_rows
 from mlflow_xai.engine.job import Job, Phase
 from mlflow_xai.engine.plan import default_explainers, make_plan
+from mlflow_xai.engine.redaction import redacted
 from mlflow_xai.engine.schedule import Gathered, Schedule
 from mlflow_xai.engine.subject import Subject, choose_device, find_codes, is_torch, with_model, without_model
 from mlflow_xai.engine.summary import Summary
-from mlflow_xai.fairness import performance
 from mlflow_xai.fairness.attributes import attributes
 from mlflow_xai.fairness.audit import Population, Tables
 
@@ -154,12 +154,11 @@ class Evaluation:
     def results(self, gathered: Gathered) -> Results:
         options, plan = self.options, self.plan
         population, rows = self._population(gathered)
-        tables, subgroup, metrics = Tables(), None, {}
+        metrics, tables, subgroup = dict[str, float](), Tables(), None
         if rows is None or len(rows):
-            metrics = {
-                f"model/{name}": v for name, v in performance.overall(population.outcomes, population.weights).items()
-            }
-            tables, subgroup = groups.audited(self.attributes, population, rows, self.samples, self.wanted, options)
+            metrics, tables, subgroup = groups.audited(
+                self.attributes, population, rows, self.samples, self.wanted, options
+            )
         found: Row = {name: [] for name in _TABLES} | {"proxies": self.proxies}
         results, skipped = Results({}, {}), plan.skipped
         if self.job and plan.tasks:
@@ -189,12 +188,13 @@ class Evaluation:
                 "digest": samples.digest,
                 "parts": samples.digests,
                 "rows": samples.size,
+                "columns": None if samples.frame is None else digest([f"{name!r}" for name in samples.frame]),
                 "explained": len(gathered.rows("main")),
                 "kind": self.subject.features.kind if self.subject else None,
                 "positive_class": outcomes.classes[positive] if outcomes.classes and positive is not None else None,
             },
             "versions": _versions(),
-            "options": self._resolved(),
+            "options": redacted(self._resolved(), samples, self.attributes, self.subject),
             "explainers": {
                 label: {"signed": explainer.method.signed, "control": label in plan.controls}
                 for label, explainer in plan.explainers.items()

@@ -19,7 +19,8 @@ from mlflow_xai.core.statistics import mean_of
 from mlflow_xai.core.streams import seed_for
 from mlflow_xai.data.samples import gather
 from mlflow_xai.fairness.attributes import Attribute, crossed, grouped
-from mlflow_xai.fairness.audit import NO_FAVORABLE_LABEL, NO_LABELS, Population, too_few_groups
+from mlflow_xai.fairness.audit import NO_FAVORABLE_LABEL, NO_LABELS, Population, group_names, too_few_groups
+from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD, listed
 
 PREFIX = "aif360."
 SCAN = "aif360.bias_scan"
@@ -66,23 +67,24 @@ def check(name: str, parameters: Mapping[str, Any]) -> None:
         raise unknown(f"parameter of {name}", parameter, methods[name])
 
 
-def measure(name: str, parameters: Mapping[str, Any], attribute: Attribute, population: Population) -> float:
-    """AIF360's value. A gap among several groups is the widest of any two, as our own are."""
+def measure(
+    name: str, parameters: Mapping[str, Any], attribute: Attribute, population: Population, large: list[int]
+) -> float:
+    """AIF360's value. A gap among several groups is the widest of any two `large` ones, as our own are."""
     method, outcomes = name.removeprefix(PREFIX), population.outcomes
     if outcomes.classes is None or outcomes.truth is None or outcomes.predicted is None:
         raise NO_LABELS
     if population.favorable is None:
         raise NO_FAVORABLE_LABEL
     individual = any(word in method for word in _INDIVIDUAL)
-    if individual and population.weights is not None and np.ptp(population.weights) > 0:
+    if individual and population.weights is not None and len(np.unique(population.weights)) > 1:
         raise Skip(Need.SUPPORT, "AIF360 ignores row weights in this metric.", "Use theil_index.")
     if len(outcomes.classes) > 2 and method.startswith(("accuracy", "error_rate")):
         raise Skip(Need.SUPPORT, "AIF360 would count all other classes as one.", "Use worst_group_accuracy.")
     if "generalized" in method and not individual and outcomes.logits is None:
         raise Skip(Need.MODEL, "It needs scores.", "Give a model, or probabilities as the predictions.")
-    large = np.flatnonzero(np.bincount(attribute.codes) >= population.min_group_size).tolist()
     compares = method.endswith(("difference", "_error", *_RATIOS)) or method.startswith("between_group")
-    if compares and len(large) < 2:
+    if not attribute.groups or (compares and len(large) < 2):
         raise too_few_groups(population.min_group_size)
     if attribute.pair is None and parameters.get("privileged") is not None:
         raise Skip(Need.GROUPS, "AIF360's `privileged` needs just two groups.", "Read the rate in `Results.groups`.")
@@ -140,13 +142,13 @@ def scan(
     if outcomes.classes is None or outcomes.truth is None or outcomes.predicted is None:
         raise NO_LABELS
     wrong = outcomes.truth != outcomes.predicted
-    columns = {attribute.name: np.array(attribute.groups)[attribute.codes] for attribute in attributes}
+    columns = {attribute.name: _names(attribute) for attribute in attributes}
     for name, values in ({} if table is None else table).items():
         if name not in columns and len(columns) < MOST_SCANNED_COLUMNS:
             many = values.nunique() > 10 and pd.api.types.is_numeric_dtype(values)
             found = grouped(str(name), pd.Categorical(pd.qcut(values, 4, duplicates="drop") if many else values))
             if 1 < len(found.groups) <= 50:
-                columns[found.name] = np.array(found.groups)[found.codes]
+                columns[found.name] = _names(found)
     generator = np.random.default_rng(seed_for(population.seed, "scan"))
     units = np.arange(len(wrong)) if population.clusters is None else population.clusters
     sought = generator.permutation(units.max() + 1)[units] % 2 == 0
@@ -161,8 +163,9 @@ def scan(
 
         settings = {"favorable_value": 1, "overpredicted": False, "penalty": penalty, "num_iters": num_iters}
         subgroup, _ = bias_scan(frame.iloc[search], pd.Series(wrong[search].astype(int), index=search), **settings)
+    subgroup = {name: [value for value in values if value != WITHHELD] for name, values in subgroup.items()}
     inside = (frame.isin(subgroup).sum(axis=1) == len(subgroup)).to_numpy()[~sought]
-    if not subgroup or inside.all() or not inside.any():
+    if not subgroup or min(inside.sum(), (~inside).sum()) < FEWEST_ROWS:
         raise Skip(Need.DEFINED, "The scan found no subgroup with more errors than the rest.", "Nothing is needed.")
     weights = np.ones(len(inside)) if population.weights is None else population.weights[~sought]
     errors = wrong[~sought]
@@ -179,6 +182,10 @@ def scan(
         "error_rate_elsewhere": rates[1],
         "p_value": max(test.p_value / 2 if test.mean > 0 else 1 - test.p_value / 2, float(by_chance)),
     }
+
+
+def _names(attribute: Attribute) -> np.ndarray:
+    return np.where(listed(attribute.codes), np.array(group_names(attribute))[attribute.codes], WITHHELD)
 
 
 def reweigh(targets: Any, sensitive: Any) -> np.ndarray:

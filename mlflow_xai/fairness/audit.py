@@ -1,4 +1,4 @@
-"""The audit of one attribute, or of one slice of it: rows for the tables of groups, gaps, counts and skips."""
+"""The audit of one attribute, or of one slice of it: rows for the tables of groups, gaps, buckets and skips."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -11,9 +11,11 @@ from mlflow_xai.core.streams import seed_for
 from mlflow_xai.data.outcomes import Outcomes
 from mlflow_xai.fairness import counts, performance
 from mlflow_xai.fairness.attributes import Attribute
-from mlflow_xai.fairness.gaps import Gap, gap
+from mlflow_xai.fairness.buckets import Buckets
+from mlflow_xai.fairness.gaps import Gap, gap, sets_gaps
 from mlflow_xai.fairness.metrics import CLASSIFICATION, FAIRNESS, REGRESSION, THEIL, WITH_SCORES, four_fifths
 from mlflow_xai.fairness.resampling import Estimate, Rows, interval
+from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD, listed
 
 NO_FAVORABLE_LABEL = Skip(
     Need.FAVORABLE_LABEL,
@@ -35,10 +37,12 @@ class Population:
     favorable: int | None
     min_group_size: int
     seed: int
+    buckets: Buckets | None = None
 
     def at(self, rows: np.ndarray) -> Population:
         weights, clusters = (None if part is None else part[rows] for part in (self.weights, self.clusters))
-        return replace(self, outcomes=self.outcomes.at(rows), weights=weights, clusters=clusters)
+        buckets = self.buckets and self.buckets.at(rows)
+        return replace(self, outcomes=self.outcomes.at(rows), weights=weights, clusters=clusters, buckets=buckets)
 
     @property
     def positive(self) -> int | None:
@@ -50,47 +54,68 @@ class Population:
 class Tables:
     fairness: list[Row] = field(default_factory=list)
     groups: list[Row] = field(default_factory=list)
-    counts: list[Row] = field(default_factory=list)
+    buckets: list[Row] = field(default_factory=list)
     skipped: list[Row] = field(default_factory=list)
 
 
 def too_few_groups(least: int) -> Skip:
     return Skip(
         Need.GROUPS,
-        f"Too few groups have {least} rows or more and a value for the rate.",
+        f"Too few groups have {max(least, FEWEST_ROWS)} rows or more and a value for the rate.",
         "Evaluate more rows, merge groups, or lower `min_group_size`.",
     )
 
 
+def only_listed(attribute: Attribute, population: Population, usable: np.ndarray) -> tuple[Attribute, Population]:
+    """Both without the rows that are not usable, and without the groups that are then too small to be named."""
+    shown = listed(attribute.codes, None if usable.all() else usable)
+    if not shown.all():
+        attribute, population = attribute.at(np.flatnonzero(shown)), population.at(np.flatnonzero(shown))
+    return replace(attribute, groups=group_names(attribute)), population
+
+
+def group_names(attribute: Attribute) -> list[str]:
+    """A group of the user's own that is called `withheld` must not pass for ours."""
+    return [f"{name} (as given)" if name == WITHHELD else name for name in attribute.groups]
+
+
 class Audit:
-    def __init__(self, attribute: Attribute, population: Population, where: Row) -> None:
-        """`where` holds the cells that begin each of its rows in the tables."""
+    def __init__(self, whole: Attribute, population: Population, usable: np.ndarray, where: Row) -> None:
+        """It reads the listed groups alone. `where` holds the cells that begin each of its rows in the tables."""
+        attribute, population = only_listed(whole, population, usable)
         self.attribute, self.population, self.where = attribute, population, where
+        self.all_listed = len(attribute.groups) == len(whole.groups)
+        self.pair = attribute.pair if self.all_listed else None
+        # A slice's rows add up to the size that is listed for it.
+        self.withheld = (usable.sum() if "slice" in where else len(usable)) - len(attribute.codes)
         self.sizes = np.bincount(attribute.codes)
-        self.sets_gaps = self.sizes >= population.min_group_size
+        self.large = self.sizes >= population.min_group_size
         self.generator = np.random.default_rng(seed_for(population.seed, "fairness"))
         self.rates: dict[str, Estimate] = {}
+        self.values: dict[str, np.ndarray] = {}
         self.recalls: dict[str, list[np.ndarray]] = {}
         self.counts: counts.Counts | None = None
-        outcomes = population.outcomes
+        if attribute.groups:
+            self._measure()
+        self.sets_gaps = {name: sets_gaps(rate, self.sizes, self.large) for name, rate in self.rates.items()}
+
+    def _measure(self) -> None:
+        population, outcomes = self.population, self.population.outcomes
         both = outcomes.truth is not None and outcomes.predicted is not None
         uneven = population.weights is not None and np.ptp(population.weights) > 0
         self.weights = population.weights if uneven else None
         simple = not uneven and population.clusters is None
-        rows = (
-            None
-            if simple and outcomes.logits is None and outcomes.classes
-            else self._rows(attribute.codes, self.sets_gaps)
-        )
+        rows = None if simple and outcomes.logits is None and outcomes.classes else self._rows(self.attribute.codes)
         if outcomes.classes is not None:
             self._count(None if simple else rows)
         if rows and both and outcomes.classes is None:
-            self.rates = performance.errors(rows, outcomes)
+            self.rates, self.values = performance.errors(rows, outcomes)
         elif rows and both and outcomes.logits is not None:
-            self.rates |= performance.from_scores(rows, outcomes, population.positive)
+            rates, self.values = performance.from_scores(rows, outcomes, population.positive)
+            self.rates |= rates
 
-    def _rows(self, groups: np.ndarray, sets_gaps: np.ndarray) -> Rows:
-        return Rows(groups, sets_gaps, self.weights, self.population.clusters, self.generator)
+    def _rows(self, groups: np.ndarray) -> Rows:
+        return Rows(groups, groups.max() + 1, self.weights, self.population.clusters, self.generator)
 
     def _tally(self, cells: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
         return counts.tally(self.attribute.codes, len(self.sizes), cells, width, self.weights, self.population.clusters)
@@ -98,12 +123,12 @@ class Audit:
     def _count(self, rows: Rows | None) -> None:
         outcomes, positive = self.population.outcomes, self.population.positive
         truth, predicted, classes = outcomes.truth, outcomes.predicted, outcomes.classes or []
-        self.names = counts.rate_names(truth is not None, predicted is not None, positive is not None)
-        if not self.names or (truth is None and predicted is None):
+        names = counts.rate_names(truth is not None, predicted is not None, positive is not None)
+        if not names or (truth is None and predicted is None):
             return
         self.cells = counts.cells_of(truth, predicted, positive)
         self.counts = counts.Counts(
-            *self._tally(self.cells, len(counts.CELLS)), counts.possible_cells(self.names, len(classes))
+            *self._tally(self.cells, len(counts.CELLS)), counts.possible_cells(names, len(classes))
         )
         by_label = None
         if truth is not None and predicted is not None:
@@ -114,9 +139,9 @@ class Audit:
                 present = np.flatnonzero(by_label.sum((0, 2)))
                 self.recalls = {f"recall_{classes[which]}": [part[:, which] for part in found] for which in present}
         if rows is None:
-            self.rates = counts.counted(self.counts, self.names, self.sets_gaps, by_label, self.generator)
+            self.rates = counts.counted(self.counts, names, by_label, self.generator)
         else:
-            self.rates = counts.resampled(rows, self.cells, self.names, truth)
+            self.rates = counts.resampled(rows, self.cells, names, truth)
 
     def write(self, tables: Tables, wanted: Collection[str]) -> None:
         outcomes = self.population.outcomes
@@ -130,22 +155,39 @@ class Audit:
                 if np.isnan(found.value):
                     skip = self._why_undefined(name)
                 elif name == "disparate_impact":
-                    tables.fairness[-1]["four_fifths"] = four_fifths(found.ci_low, found.ci_high)
+                    everyone = self.all_listed and self.sets_gaps["selection_rate"].all()
+                    tables.fairness[-1]["four_fifths"] = four_fifths(found.ci_low, found.ci_high, bool(everyone))
+                if (pair := FAIRNESS[name].pair(self.pair)) and name != THEIL:
+                    tables.fairness[-1]["against"] = self.attribute.groups[pair[1]]
             if skip:
                 tables.skipped.append(skip.row(name, attribute=self.where["attribute"]))
         tables.groups += self._group_rows()
+        if self.withheld:
+            tables.groups.append(self.where | {"group": WITHHELD, "n": self.withheld, "small": True})
+        if self.rates and self.population.buckets:
+            tables.buckets.append({"attribute": self.where["attribute"]} | self._by_bucket(self.population.buckets))
+
+    def _by_bucket(self, buckets: Buckets) -> Row:
+        groups, count, weights, width = self.attribute.codes, len(self.sizes), self.weights, len(counts.CELLS)
+        sums: dict[str, np.ndarray] = {}
         if self.counts is not None:
-            layout = {"groups": self.attribute.groups, "cells": counts.CELLS, "rates": self.names}
-            gaps = {"sets_gaps": self.sets_gaps, "pair": self.attribute.pair}
-            tables.counts.append(self.where | layout | gaps | vars(self.counts))
+            cells = buckets.sums(groups * width + self.cells, count * width, weights).reshape(-1, count, width)
+            sums = dict(zip(counts.CELLS, np.moveaxis(cells, -1, 0)))
+        sizes = np.sum(list(sums.values()), axis=0) if sums else buckets.sums(groups, count, weights)
+        for name, values in self.values.items():
+            sums[name] = buckets.sums(groups, count, values if weights is None else weights * values)
+        means = buckets.means([self.where["attribute"], *self.attribute.groups], sizes, sums)
+        return replace(means, sets_gaps=self.sets_gaps, pair=self.pair).stored()
 
     def _lacking(self, name: str) -> Skip | None:
         metric, population = FAIRNESS[name], self.population
         if (name in REGRESSION) != (population.outcomes.classes is None):
             return Skip(Need.CLASSES, "It is for another kind of task.", "Leave it out of `metrics`, or set `task`.")
-        signed = metric.favorable == "for its sign" and self.attribute.pair is not None
+        signed = metric.favorable == "for its sign" and self.pair is not None
         if population.favorable is None and (metric.favorable == "always" or signed):
             return NO_FAVORABLE_LABEL
+        if not self.attribute.groups:
+            return too_few_groups(population.min_group_size)
         if all(rate in self.rates for rate in metric.rates):
             return None
         if population.positive is None and "accuracy" in self.rates:
@@ -157,8 +199,8 @@ class Audit:
     def _gap(self, name: str) -> Gap:
         metric = FAIRNESS[name]
         if name != THEIL:
-            rates = [self.rates[rate] for rate in metric.rates]
-            found = gap(metric.form, rates, self.sets_gaps, metric.pair(self.attribute.pair))
+            rates, chosen = [self.rates[rate] for rate in metric.rates], [self.sets_gaps[rate] for rate in metric.rates]
+            found = gap(metric.form, rates, chosen, metric.pair(self.pair))
             bounded = name in CLASSIFICATION and metric.form == "difference"
             return found._replace(ci_high=min(found.ci_high, 1)) if bounded else found
         assert self.counts is not None
@@ -166,14 +208,14 @@ class Audit:
         if self.population.clusters is None:
             draws = self.counts.redrawn(self.generator).sum(1)
         else:
-            everybody = self._rows(np.zeros_like(self.attribute.codes), np.ones(1, dtype=bool))
+            everybody = self._rows(np.zeros_like(self.attribute.codes))
             draws = everybody.means_by(self.cells, len(counts.CELLS), np.ones(len(self.cells)))[1][:, 0].clip(min=0)
         return (
             Gap(float(value), *map(float, interval(value, counts.theil_index(draws)))) if np.isfinite(value) else Gap()
         )
 
     def _why_undefined(self, name: str) -> Skip:
-        if self.sets_gaps.sum() < 2 and name != THEIL:
+        if self.large.sum() < 2 and name != THEIL:
             return too_few_groups(self.population.min_group_size)
         lacking = np.any([np.isnan(self.rates[rate].value) for rate in FAIRNESS[name].rates], axis=0)
         groups = listing(group for group, lacks in zip(self.attribute.groups, lacking) if lacks)
@@ -181,7 +223,10 @@ class Audit:
         return Skip(Need.DEFINED, reason, "Evaluate more rows, so that each group has both outcomes.")
 
     def _group_rows(self) -> list[Row]:
-        columns = {"group": self.attribute.groups, "n": self.sizes, "small": ~self.sets_gaps}
+        columns: Row = {"group": self.attribute.groups, "n": self.sizes, "small": ~self.large}
+        if not self.large.all():
+            apart = {name: chosen & ~self.large for name, chosen in self.sets_gaps.items()}
+            columns["apart_in"] = [[name for name in apart if apart[name][group]] for group in range(len(self.sizes))]
         reference = self.attribute.privileged
         for name, estimate in self.rates.items():
             if name != "average_odds":
@@ -200,16 +245,31 @@ def _with_interval(name: str, *parts: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip((name, f"{name}_ci_low", f"{name}_ci_high"), parts))
 
 
-def audit(attributes: list[Attribute], population: Population, slice_by: str | None, wanted: Collection[str]) -> Tables:
-    """Every attribute on all rows, then the others again within each group of `slice_by`."""
+def groupings(attributes: list[Attribute], slice_by: str | None) -> list[np.ndarray]:
+    """Each row's group in every table that `audit` makes."""
+    slicers = [attribute for attribute in attributes if attribute.name == slice_by]
+    sliced = [a.codes * len(by.groups) + by.codes for by in slicers for a in attributes if a is not by]
+    return [attribute.codes for attribute in attributes] + sliced
+
+
+def audit(
+    attributes: list[Attribute],
+    population: Population,
+    usable: np.ndarray,
+    slice_by: str | None,
+    wanted: Collection[str],
+) -> Tables:
+    """Every attribute on the usable rows, then the others again within each listed group of `slice_by`."""
     tables = Tables()
     for attribute in attributes:
-        Audit(attribute, population, {"attribute": attribute.name}).write(tables, wanted)
+        Audit(attribute, population, usable, {"attribute": attribute.name}).write(tables, wanted)
     for slicer in (attribute for attribute in attributes if attribute.name == slice_by):
-        for code, group in enumerate(slicer.groups):
+        for code, group in enumerate(group_names(slicer)):
             rows = np.flatnonzero(slicer.codes == code)
+            if usable[rows].sum() < FEWEST_ROWS:
+                continue
             within = population.at(rows)
             for attribute in (attribute for attribute in attributes if attribute is not slicer):
                 where = {"attribute": f"{attribute.name} | {slicer.name}={group}", "of": attribute.name, "slice": group}
-                Audit(attribute.at(rows), within, where).write(tables, wanted)
+                Audit(attribute.at(rows), within, usable[rows], where).write(tables, wanted)
     return tables

@@ -12,13 +12,22 @@ _POSITIVE, _SELECTED, _RIGHT = np.array([[0, 0, 1, 1, 0], [0, 1, 0, 1, 0], [1, 0
 _ALL = np.ones(len(CELLS), dtype=bool)
 
 # A rate is the share of hits among its rows.
-_RATES = {
+RATES = {
     "accuracy": (_RIGHT, _ALL),
     "selection_rate": (_SELECTED, _ALL),
     "base_rate": (_POSITIVE, _ALL),
     "true_positive_rate": (_SELECTED, _POSITIVE),
     "false_positive_rate": (_SELECTED, ~_POSITIVE),
     "precision": (_POSITIVE, _SELECTED),
+}
+_LISTED = list(RATES)
+RATES |= {
+    "error_rate": (~_RIGHT, _ALL),
+    "false_negative_rate": (~_SELECTED, _POSITIVE),
+    "true_negative_rate": (~_SELECTED, ~_POSITIVE),
+    "false_discovery_rate": (~_POSITIVE, _SELECTED),
+    "false_omission_rate": (_POSITIVE, ~_SELECTED),
+    "negative_predictive_value": (~_POSITIVE, ~_SELECTED),
 }
 
 
@@ -33,7 +42,7 @@ def cells_of(truth: np.ndarray | None, predicted: np.ndarray | None, positive: i
 
 def rate_names(labelled: bool, predicted: bool, positive: bool) -> list[str]:
     if labelled and predicted:
-        return list(_RATES) if positive else ["accuracy"]
+        return _LISTED if positive else ["accuracy"]
     return ["base_rate" if labelled else "selection_rate"] if positive else []
 
 
@@ -74,7 +83,7 @@ def possible_cells(names: list[str], classes: int) -> np.ndarray:
 
 
 def rate(table: np.ndarray, name: str) -> np.ndarray:
-    hits, rows = _RATES[name]
+    hits, rows = RATES[name]
     return divide(table @ (hits & rows), table @ rows)
 
 
@@ -87,21 +96,21 @@ def theil_index(table: np.ndarray) -> np.ndarray:
 
 
 def counted(
-    counts: Counts, names: list[str], sets_gaps: np.ndarray, by_label: np.ndarray | None, generator: np.random.Generator
+    counts: Counts, names: list[str], by_label: np.ndarray | None, generator: np.random.Generator
 ) -> dict[str, Estimate]:
     """The rates, by resampling the counts. Shuffles are exact for independent rows of equal weight.
 
     `by_label` is (groups, labels, wrong or right). Error rates are shuffled within each true label.
     """
-    draws, table = counts.redrawn(generator), counts.weights * sets_gaps[:, None]
+    draws, table = counts.redrawn(generator), counts.weights
     rates = {}
     for name in names:
-        hits, rows = _RATES[name]
+        hits, rows = RATES[name]
         value = rate(counts.weights, name)
         if by_label is None and name == "accuracy":
             strata = []
         elif by_label is not None and name == "accuracy":
-            strata = [(label[:, 1] * sets_gaps, label.sum(1) * sets_gaps) for label in by_label.swapaxes(0, 1)]
+            strata = [(label[:, 1], label.sum(1)) for label in by_label.swapaxes(0, 1)]
         else:
             strata = [(table @ (hits & rows), table @ rows)]
         null = divide(
@@ -115,10 +124,10 @@ def resampled(rows: Rows, cells: np.ndarray, names: list[str], truth: np.ndarray
     """The rates, by resampling weighted rows or whole clusters."""
     rates = {}
     for name in names:
-        hits, among = _RATES[name]
+        hits, among = RATES[name]
         values, alike = np.where(among, hits, np.nan)[cells], None
         if name == "accuracy" and truth is not None:
-            weights = rows.weights * rows.sets_gaps[rows.groups]
+            weights = rows.weights
             alike = np.nan_to_num(divide(np.bincount(truth, weights * values), np.bincount(truth, weights)))[truth]
         rates[name] = rows.mean(values, alike, tested=name != "precision")
     return with_derived(rates)

@@ -10,9 +10,10 @@ from mlflow_xai.core.features import Features
 from mlflow_xai.core.results import Row
 from mlflow_xai.core.streams import seed_for
 from mlflow_xai.fairness.attributes import Attribute
-from mlflow_xai.fairness.audit import Tables, too_few_groups
-from mlflow_xai.fairness.gaps import gap
+from mlflow_xai.fairness.audit import Tables, group_names, too_few_groups
+from mlflow_xai.fairness.gaps import Gap, gap, sets_gaps
 from mlflow_xai.fairness.resampling import Rows
+from mlflow_xai.fairness.withholding import listed
 
 PROXIES = 3
 _LEVELS = 10
@@ -20,7 +21,7 @@ _LEVELS = 10
 
 def explanation_gaps(
     attribute: Attribute,
-    rows: np.ndarray,
+    usable: np.ndarray,
     scores: Iterable[tuple[str, str, np.ndarray, tuple[float, float]]],
     clusters: np.ndarray | None,
     least: int,
@@ -29,20 +30,22 @@ def explanation_gaps(
 ) -> list[Row]:
     """Each (explainer, metric, values, bounds) by group (Balagopalan et al., 2022; Dai et al., 2022).
 
-    The largest gaps are added to the tables.
+    All arrays are over the explained rows, of which the usable ones count. The largest gaps are added to the tables.
     """
-    codes, by_group = attribute.codes[rows], []
-    sets_gaps = np.bincount(codes, minlength=len(attribute.groups)) >= least
-    generator = np.random.default_rng(seed_for(seed, "explanation gaps"))
-    resampler = Rows(codes, sets_gaps, None, None if clusters is None else clusters[rows], generator)
+    rows, by_group = np.flatnonzero(listed(attribute.codes, usable)), []
+    large = (np.bincount(attribute.codes) >= least)[np.unique(attribute.codes[rows])]
+    shown, generator = attribute.at(rows), np.random.default_rng(seed_for(seed, "explanation gaps"))
+    sizes, units = np.bincount(shown.codes), None if clusters is None else clusters[rows]
+    resampler = Rows(shown.codes, len(sizes), None, units, generator) if len(rows) else None
     for explainer, metric, values, bounds in scores:
-        estimate = resampler.mean(values)
-        estimate = estimate._replace(draws=estimate.draws.clip(*bounds))
-        defined = np.bincount(codes[~np.isnan(values)], minlength=len(sets_gaps))
-        for group, n, *found in zip(attribute.groups, defined, estimate.value, *estimate.interval()):
-            where = {"attribute": attribute.name, "group": group, "explainer": explainer, "metric": metric, "n": n}
-            by_group.append(where | dict(zip(("mean", "ci_low", "ci_high"), found)))
-        largest = gap("difference", [estimate], sets_gaps)
+        largest = Gap()
+        if resampler:
+            estimate = resampler.mean(values[rows])
+            estimate = estimate._replace(draws=estimate.draws.clip(*bounds))
+            for group, n, *found in zip(group_names(shown), sizes, estimate.value, *estimate.interval()):
+                where = {"attribute": attribute.name, "group": group, "explainer": explainer, "metric": metric, "n": n}
+                by_group.append(where | dict(zip(("mean", "ci_low", "ci_high"), found)))
+            largest = gap("difference", [estimate], [sets_gaps(estimate, sizes, large)])
         name = f"explanation_gap/{metric}/{explainer}"
         if np.isnan(largest.value):
             tables.skipped.append(too_few_groups(least).row(f"explanation_gap/{metric}", explainer, attribute.name))
@@ -63,8 +66,11 @@ class Tells:
 
 
 def tells(attribute: Attribute, rows: np.ndarray, table: np.ndarray, features: Features) -> Tells:
-    """From the (rows, columns) of some rows."""
-    groups = attribute.at(rows).codes
+    """From the (rows, columns) of some rows. A column that marks a withheld group would name it, so those are out."""
+    shown = listed(attribute.codes)[rows]
+    if not shown.any():
+        return Tells([], {})
+    groups, table = attribute.at(rows[shown]).codes, table[shown]
     owners = np.arange(table.shape[1]) if features.owners is None else features.owners.cpu().numpy()
     sensitive, strength = [], {}
     for feature, name in enumerate(features.names):

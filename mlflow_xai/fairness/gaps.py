@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from mlflow_xai.core.statistics import ALPHA
 from mlflow_xai.fairness.resampling import Estimate, divide, interval
@@ -32,18 +33,30 @@ def statistic(form: Form, rates: Sequence[np.ndarray], pair: Pair) -> np.ndarray
     return np.max([np.ptp(rate, axis=-1) for rate in rates], axis=0)
 
 
-def taking_part(form: Form, estimates: Sequence[Estimate], sets_gaps: np.ndarray) -> list[Estimate] | None:
-    """The estimates of the groups that are large enough and have the rate, or None if there are too few."""
-    chosen = [sets_gaps & ~np.isnan(estimate.value) for estimate in estimates]
+def sets_gaps(estimate: Estimate, sizes: np.ndarray, large: np.ndarray) -> np.ndarray:
+    """The groups that take part in a rate's gaps: the large ones, and the small ones that lie clear of those.
+
+    The intervals allow for the number of groups. Where no group is large, two that lie clear of each other take part.
+    """
+    value, large = estimate.value, large & ~np.isnan(estimate.value)
+    spreads = estimate.draws.std(0) * np.sqrt(sizes)
+    if large.all() or np.isnan(spreads).all():
+        return large
+    alpha = ALPHA / len(value)
+    low, high = interval(value, estimate.draws, alpha)
+    # A few rows can agree by chance and show no spread, so a group is taken to vary at least as the large ones do.
+    typical = np.nanmedian(spreads[large] if np.isfinite(spreads[large]).any() else spreads)
+    reach = ~large * special.ndtri(1 - alpha / 2) * typical / np.sqrt(sizes)
+    below = np.maximum(high, value + reach)[:, None] < np.minimum(low, value - reach)
+    clear = below | below.T
+    return large | (clear[:, large].all(1) if large.any() else clear.any(1))
+
+
+def gap(form: Form, estimates: Sequence[Estimate], chosen: Sequence[np.ndarray], pair: Pair = None) -> Gap:
+    """`chosen` has, for each estimate, the groups that take part."""
     if any(groups.sum() < (1 if form == "lowest" else 2) for groups in chosen):
-        return None
-    return [Estimate(*(part[..., groups] for part in estimate)) for estimate, groups in zip(estimates, chosen)]
-
-
-def gap(form: Form, estimates: Sequence[Estimate], sets_gaps: np.ndarray, pair: Pair = None) -> Gap:
-    parts = taking_part(form, estimates, sets_gaps)
-    if parts is None:
         return Gap()
+    parts = [[part[..., groups] for part in estimate] for estimate, groups in zip(estimates, chosen)]
     values, draws, nulls = zip(*parts)
     value = statistic(form, values, pair)
     if np.isnan(value):

@@ -1,6 +1,7 @@
 """The fairness metrics: which rates each compares, and how."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,12 +12,17 @@ from mlflow_xai.fairness.gaps import Form, Pair
 @dataclass(frozen=True)
 class GapMetric:
     rates: tuple[str, ...]
-    question: str
+    question: str = ""
     form: Form = "difference"
     favorable: Literal["always", "for its sign", "no"] = "no"
     """Whether, with two classes, its value depends on which is the good outcome."""
     signed: bool = True
     parity: float = 0
+    """The best value."""
+    pooled: bool = False
+    """Whether it is a figure of all rows together."""
+    any_rate: bool = False
+    """Whether a small group takes part in it once it takes part in any gap."""
 
     def pair(self, pair: Pair) -> Pair:
         return pair if self.signed else None
@@ -71,10 +77,39 @@ REGRESSION = {
     "mean_error_difference": GapMetric(("mean_error",), "Who is overestimated more?"),
 }
 FAIRNESS = CLASSIFICATION | WITH_SCORES | REGRESSION
+_AIF360_RATES = {
+    "recall": "true_positive_rate",
+    "sensitivity": "true_positive_rate",
+    "specificity": "true_negative_rate",
+    "positive_predictive_value": "precision",
+}
 
 
-def four_fifths(low: float, high: float) -> str:
+def judged_as(name: str) -> GapMetric | None:
+    """How a comparison reads the metric of a model/ or fairness/ key. None if neither direction is the better one."""
+    if name.startswith("explanation_gap/"):
+        return GapMetric((name,))
+    method = name.removeprefix("aif360.")
+    rate = _AIF360_RATES.get(method, method)
+    if method == THEIL or re.search(
+        "entropy|_theil|variation|amplification|^rmse$|^(generalized_)?false_.*_rate$", rate
+    ):
+        return GapMetric((rate,), pooled=True)
+    if method in FAIRNESS:
+        return replace(FAIRNESS[method], any_rate=method != name)
+    if method.endswith("_difference"):
+        return GapMetric((method.removesuffix("_difference"),), any_rate=True)
+    if method.endswith("_ratio"):
+        return GapMetric((method.removesuffix("_ratio"),), form="ratio", parity=1, any_rate=True)
+    if re.fullmatch(
+        "(balanced_)?accuracy|roc_auc|precision|negative_predictive_value|(generalized_)?true_.*_rate", rate
+    ):
+        return GapMetric((rate,), parity=1, pooled=True)
+    return GapMetric((rate,), pooled=True) if rate == "error_rate" else None
+
+
+def four_fifths(low: float, high: float, all_groups: bool) -> str:
     """Whether the lower selection rate is at least four fifths of the higher, given the ratio's interval."""
     if low >= 0.8 and high <= 1.25:
-        return "met"
+        return "met" if all_groups else "not checked for every group"
     return "not met" if high < 0.8 or low > 1.25 else "too close to call"

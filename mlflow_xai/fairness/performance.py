@@ -5,29 +5,41 @@ from scipy import special
 
 from mlflow_xai.core.statistics import ALPHA
 from mlflow_xai.data.outcomes import Outcomes
+from mlflow_xai.fairness.buckets import BucketMeans, Buckets
 from mlflow_xai.fairness.resampling import Estimate, Rows, divide
 
+type Measured = tuple[dict[str, Estimate], dict[str, np.ndarray]]
+"""Rates by group, and each row's values of which they are the means."""
 _CALIBRATION_BINS = 10
 
 
-def overall(outcomes: Outcomes, weights: np.ndarray | None) -> dict[str, float]:
+def overall(
+    outcomes: Outcomes, weights: np.ndarray | None, buckets: Buckets
+) -> tuple[dict[str, float], BucketMeans | None]:
+    """The model's figures on all rows, and each as a mean by bucket, of values whose spread is the figure's own."""
     truth, predicted = outcomes.truth, outcomes.predicted
-    if truth is None or predicted is None:
-        return {}
+    if truth is None or predicted is None or not len(truth):
+        return {}, None
     if outcomes.classes is None:
-        return {"rmse": float(np.sqrt(np.average((predicted - truth) ** 2, weights=weights)))}
-    table = np.bincount(2 * truth + (truth == predicted), weights, 2 * len(outcomes.classes)).reshape(-1, 2)
-    present = np.flatnonzero(table.sum(1))
-    found = {
-        "accuracy": table[:, 1].sum() / table.sum(),
-        "balanced_accuracy": np.mean(table[present, 1] / table[present].sum(1)),
-    }
+        squares = (predicted - truth) ** 2
+        sums = {"squared_error": buckets.sums(0, 1, squares if weights is None else weights * squares)}
+        rmse = float(np.sqrt(np.average(squares, weights=weights)))
+        return {"rmse": rmse}, buckets.means([], buckets.sums(0, 1, weights), sums)
+    table = buckets.sums(2 * truth + (truth == predicted), 2 * len(outcomes.classes), weights)
+    table = table.reshape(buckets.count, -1, 2)
+    present = np.flatnonzero(table.sum((0, 2)))
+    right, rows = table[:, present, 1], table[:, present].sum(2)
+    sizes, recall = rows.sum(1, keepdims=True), right.sum(0) / rows.sum(0)
+    pulls = ((right - rows * recall) / rows.sum(0)).mean(1, keepdims=True) * sizes.sum()
+    found = {"accuracy": right.sum() / rows.sum(), "balanced_accuracy": recall.mean()}
+    sums = {"accuracy": right.sum(1, keepdims=True), "balanced_accuracy": sizes * recall.mean() + pulls}
     if outcomes.logits is not None and len(present) > 1:
         weights = np.ones(len(truth)) if weights is None else weights
-        against_rest = present[1:] if len(outcomes.classes) == 2 else present
-        areas = [_auc_shares(outcomes.score(which), truth == which, weights) for which in against_rest.tolist()]
-        found["roc_auc"] = np.mean([np.average(shares, weights=weights) for shares in areas])
-    return {name: float(value) for name, value in found.items()}
+        against_rest = (present[1:] if len(outcomes.classes) == 2 else present).tolist()
+        shares = sum(_auc_shares(outcomes.score(which), truth == which, weights) for which in against_rest)
+        found["roc_auc"] = np.average(shares, weights=weights) / len(against_rest)
+        sums["roc_auc"] = buckets.sums(0, 1, weights * shares / len(against_rest))
+    return {name: float(value) for name, value in found.items()}, buckets.means([], sizes, sums)
 
 
 def _auc_shares(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -42,21 +54,22 @@ def _auc_shares(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -
     return area + np.where(positive, (beats - area) / share, (beaten - area) / (1 - share))
 
 
-def from_scores(rows: Rows, outcomes: Outcomes, positive: int | None) -> dict[str, Estimate]:
+def from_scores(rows: Rows, outcomes: Outcomes, positive: int | None) -> Measured:
     """ROC AUC and calibration for the positive class. Without one, the calibration of the predicted class."""
     assert outcomes.truth is not None and outcomes.predicted is not None
     which = outcomes.predicted if positive is None else positive
     happened, probability = np.equal(outcomes.truth, which), outcomes.probability(which)
-    rates = {"calibration_bias": rows.mean(probability - happened)}
+    values = {"calibration_bias": probability - happened}
+    rates = {"calibration_bias": rows.mean(values["calibration_bias"])}
     rates["calibration_error"] = _calibration_error(rows, probability, happened)
     if positive is not None:
         scores, shares = outcomes.score(positive), np.empty(len(probability))
-        for group in range(len(rows.sets_gaps)):
+        for group in range(rows.count):
             members = rows.groups == group
             shares[members] = _auc_shares(scores[members], happened[members], rows.weights[members])
-        area = rows.mean(shares)
+        area, values["roc_auc"] = rows.mean(shares), shares
         rates["roc_auc"] = area._replace(draws=area.draws.clip(0, 1))
-    return rates
+    return rates, values
 
 
 def _calibration_error(rows: Rows, probability: np.ndarray, happened: np.ndarray) -> Estimate:
@@ -69,14 +82,15 @@ def _calibration_error(rows: Rows, probability: np.ndarray, happened: np.ndarray
     return Estimate(value, (value + reach).clip(0, 1), np.full_like(reach, np.nan))
 
 
-def errors(rows: Rows, outcomes: Outcomes) -> dict[str, Estimate]:
+def errors(rows: Rows, outcomes: Outcomes) -> Measured:
     assert outcomes.predicted is not None
     error = outcomes.predicted - outcomes.truth
+    values = {"mae": np.abs(error), "squared_error": error**2, "mean_error": error}
     return {
-        "mae": rows.mean(np.abs(error)).map(lambda values: values.clip(min=0)),
-        "rmse": rows.mean(error**2).map(lambda values: np.sqrt(values.clip(min=0))),
+        "mae": rows.mean(values["mae"]).map(lambda means: means.clip(min=0)),
+        "rmse": rows.mean(values["squared_error"]).map(lambda means: np.sqrt(means.clip(min=0))),
         "mean_error": rows.mean(error),
-    }
+    }, values
 
 
 def recalls(by_label: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

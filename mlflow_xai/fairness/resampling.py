@@ -22,7 +22,7 @@ class Estimate(NamedTuple):
     draws: np.ndarray
     """(draws, groups), from a Bayesian bootstrap (Rubin, 1981)."""
     null: np.ndarray
-    """(draws, groups), with the groups that set gaps shuffled."""
+    """(draws, groups), with the groups shuffled."""
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Estimate:
         return Estimate(*map(function, self))
@@ -65,14 +65,13 @@ class Rows:
     def __init__(
         self,
         groups: np.ndarray,
-        sets_gaps: np.ndarray,
+        count: int,
         weights: np.ndarray | None,
         clusters: np.ndarray | None,
         generator: np.random.Generator,
     ) -> None:
-        self.groups, self.sets_gaps, self.generator = groups, sets_gaps, generator
+        self.groups, self.count, self.generator = groups, count, generator
         self.weights = np.ones(len(groups)) if weights is None else weights
-        count = len(sets_gaps)
         units = np.arange(len(groups)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
         bundles = (generator.permutation(units.max() + 1) % _MOST_UNITS)[units]
         self._cells, self._shape = bundles * count + groups, (int(bundles.max()) + 1, count)
@@ -90,7 +89,7 @@ class Rows:
         return values if self._pieces is None else np.bincount(self._pieces, values)
 
     def _by_group(self, pieces: np.ndarray) -> np.ndarray:
-        return np.bincount(self._piece_groups, pieces, minlength=len(self.sets_gaps))
+        return np.bincount(self._piece_groups, pieces, minlength=self.count)
 
     def _resampled(self, values: np.ndarray) -> np.ndarray:
         sums = np.bincount(self._cells, values, minlength=math.prod(self._shape)).reshape(self._shape)
@@ -112,7 +111,7 @@ class Rows:
             unit = np.where((value == 0) | (value == 1), divide(squares, total), row)
             hit, miss = self.generator.standard_gamma(0.5, (2, *above.shape)) * unit
             above, below = above + hit * (1 - value) - miss * value, below + hit + miss
-        draws = value + divide(above, below) * _widening(divide(total**2, squares))
+        draws = value + divide(above, below) * widening(divide(total**2, squares))
         draws = draws.clip(0, 1) if binary else draws
         null = self._null(values, weights, sizes, alike) if tested else np.full_like(draws, np.nan)
         # In the order of the bootstrap's draws, the null draws take on their dependence between rates and groups.
@@ -126,26 +125,25 @@ class Rows:
         total = self._by_group(sizes)
         value = divide(sums.sum(0), total[:, None])
         draws = divide(np.tensordot(self._multipliers, sums, 1), self._resampled(self.weights)[..., None])
-        return value, value + (draws - value) * _widening(divide(total**2, self._by_group(sizes**2)))[:, None]
+        return value, value + (draws - value) * widening(divide(total**2, self._by_group(sizes**2)))[:, None]
 
     def _null(self, values: np.ndarray, weights: np.ndarray, sizes: np.ndarray, alike: np.ndarray | None) -> np.ndarray:
         """Deals each group as many pieces as it has, from all groups' pieces, and rescales to its own spread.
 
         The rescaling keeps the test valid where groups differ in their weights or in the sizes of their clusters.
         """
-        null = np.full((DRAWS, len(self.sets_gaps)), np.nan)
-        counted = weights * self.sets_gaps[self.groups]
-        if not counted.any():
+        null = np.full((DRAWS, self.count), np.nan)
+        if not weights.any():
             return null
-        expected = np.average(values, weights=counted) if alike is None else alike
+        expected = np.average(values, weights=weights) if alike is None else alike
         residuals = self._by_piece(weights * (values - expected))
         total = self._by_group(sizes)
         centre = divide(self._by_group(self._by_piece(weights * expected)), total)
         spread = divide(np.sqrt(self._by_group(residuals**2)), total)
-        pool = residuals[(sizes > 0) & self.sets_gaps[self._piece_groups]]
+        pool = residuals[sizes > 0]
         pool = (pool / (np.abs(pool).max() or 1)).astype(np.float32)
         held = self._by_group(sizes > 0).astype(int)
-        for group in np.flatnonzero(self.sets_gaps & (held > 0)):
+        for group in np.flatnonzero(held):
             dealt = pool[
                 self.generator.integers(len(pool), size=(DRAWS, min(held[group], _MOST_NULL_UNITS)), dtype=np.int32)
             ]
@@ -154,7 +152,7 @@ class Rows:
         return null
 
 
-def _widening(units: np.ndarray) -> np.ndarray:
+def widening(units: np.ndarray) -> np.ndarray:
     """From the bootstrap's spread to Student's t, which matters for few units. One unit gives no interval."""
     freedom = np.where(units > 1 + 1e-9, np.maximum(units - 1, 1), np.nan)
     return special.stdtrit(freedom, 1 - ALPHA / 2) / special.ndtri(1 - ALPHA / 2) * np.sqrt((freedom + 2) / freedom)

@@ -16,7 +16,7 @@ from matplotlib.transforms import offset_copy
 from mlflow_xai.core.keys import safe
 from mlflow_xai.core.results import Results, Row
 from mlflow_xai.report.style import GREY, INK, LIGHT, PALETTE, legible
-from mlflow_xai.report.wording import number
+from mlflow_xai.report.wording import listed_groups, number
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -197,11 +197,10 @@ def _importance(record: Row) -> Iterator[tuple[str, Figure]]:
 def _rates(record: Row) -> Iterator[tuple[str, Figure]]:
     positive = record["data"]["positive_class"]
     for attribute in dict.fromkeys(row["attribute"] for row in record["groups"] if "slice" not in row):
-        rows = [row for row in record["groups"] if row["attribute"] == attribute]
+        rows, _ = listed_groups(record, attribute)
         rows = rows if len(rows) <= _MOST_GROUPS else sorted(rows, key=lambda row: -row["n"])[:_MOST_GROUPS]
-        panels = [Panel(rate, [_cells(row, rate, f"{rate}_ci") for row in rows]) for rate in RATES if rate in rows[0]][
-            :6
-        ]
+        rates = [rate for rate in RATES if rows and rate in rows[0]][:6]
+        panels = [Panel(rate, [_cells(row, rate, f"{rate}_ci") for row in rows]) for rate in rates]
         labels = [f"{row['group']} ({row['n']:,}{', small' * row['small']})" for row in rows]
         title = f"By {attribute}, with 95% intervals" + ("" if positive is None else f"; positive is {positive}")
         if panels:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from mlflow_xai.core.results import RANDOM, Results, Row
 from mlflow_xai.core.statistics import ALPHA, holm, oriented
-from mlflow_xai.report.wording import chance, number, series
+from mlflow_xai.fairness.withholding import FEWEST_ROWS
+from mlflow_xai.report.wording import chance, listed_groups, number, series
 
 _RATE_OF_GAP = {
     "disparate_impact": ("selection_rate", "gets the good outcome"),
@@ -102,34 +103,39 @@ def _luck(p_value: float | None, what: str = "That gap") -> str:
     return f" {what} {'is unlikely to be' if p_value < ALPHA else 'could be'} chance ({chance(p_value)})."
 
 
+def _taking_part(groups: list[Row], rate: str) -> list[Row]:
+    """The groups that set the rate's gaps, from its lowest value to its highest."""
+    rows = [
+        row for row in groups if row.get(rate) is not None and (not row["small"] or rate in row.get("apart_in", ()))
+    ]
+    return sorted(rows, key=lambda row: row[rate])
+
+
 def _groups(record: Row) -> Iterator[tuple[str, str]]:
     for attribute in dict.fromkeys(row["attribute"] for row in record["groups"] if "slice" not in row):
-        groups = [row for row in record["groups"] if row["attribute"] == attribute]
+        groups, withheld = listed_groups(record, attribute)
         gaps = {
             row["metric"]: row
             for row in record["fairness"]
             if row["attribute"] == attribute and row["value"] is not None
         }
-        large = [row for row in groups if not row["small"]]
-        small = [row["group"] for row in groups if row["small"]]
-        too_small = f" Too small to set a gap: {series(small)}." if small else ""
-        rate, metric, sign = (
-            ("mae", "mae_difference", -1) if "mae" in groups[0] else ("accuracy", "worst_group_accuracy", 1)
-        )
-        if len(large) < 2:
-            yield f"By {attribute}, there are too few large groups to compare.", too_small.strip()
-            continue
-        if rate in groups[0]:
-            worst, *_, best = sorted(large, key=lambda row: sign * row[rate])
-            name = "mean absolute error" if sign < 0 else rate
+        regression = any("mae" in row for row in groups)
+        rate, metric = ("mae", "mae_difference") if regression else ("accuracy", "worst_group_accuracy")
+        compared = _taking_part(groups, rate)[:: -1 if regression else 1]
+        small = [row["group"] for row in groups if row["small"] and row not in compared]
+        left_out = f" Left out as too small: {series(small)}." if small else ""
+        left_out += f" Rows withheld for groups of under {FEWEST_ROWS}: {withheld:,}." if withheld else ""
+        outcomes = list(_outcomes(attribute, groups, gaps))
+        if len(compared) > 1:
+            (worst, *_, best), name = compared, "mean absolute error" if regression else rate
             detail = f"Its {name} is {number(worst[rate])}, against {number(best[rate])} for “{best['group']}”."
-            claim = (
-                f"“{worst['group']}” is served worst"
-                if worst[rate] != best[rate]
-                else f"all groups have the same {name}"
-            )
-            yield f"By {attribute}, {claim}.", detail + _luck(gaps.get(metric, {}).get("p_value")) + too_small
-        yield from _outcomes(attribute, large, gaps)
+            claim = f"“{worst['group']}” is served worst" + " of the groups that are compared" * bool(left_out)
+            if worst[rate] == best[rate]:
+                claim, detail = f"the groups that are compared have the same {name}", f"It is {number(best[rate])}."
+            yield f"By {attribute}, {claim}.", detail + _luck(gaps.get(metric, {}).get("p_value")) + left_out
+        elif sum(not row["small"] for row in groups) < 2 and not outcomes:
+            yield f"By {attribute}, there are too few large groups to compare.", left_out.strip()
+        yield from outcomes
     if subgroup := record["subgroup"]:
         who = "; ".join(f"{name} is {' or '.join(values)}" for name, values in subgroup["subgroup"].items())
         detail = f"On rows that the search did not see, it errs {subgroup['error_rate']:.0%} of the time there"
@@ -137,11 +143,11 @@ def _groups(record: Row) -> Iterator[tuple[str, str]]:
         yield f"The model errs most where {who}.", detail + _luck(subgroup["p_value"])
 
 
-def _outcomes(attribute: str, large: list[Row], gaps: dict[str, Row]) -> Iterator[tuple[str, str]]:
+def _outcomes(attribute: str, groups: list[Row], gaps: dict[str, Row]) -> Iterator[tuple[str, str]]:
     for metric, (rate, verb) in _RATE_OF_GAP.items():
         gap, rule = gaps.get(metric), gaps.get(metric, {}).get("four_fifths")
-        if gap and (rule or gap["p_value"] < ALPHA / len(_RATE_OF_GAP)):
-            low, *_, high = sorted((row for row in large if row[rate] is not None), key=lambda row: row[rate])
+        if gap and (rule or (gap["p_value"] or 1) < ALPHA / len(_RATE_OF_GAP)):
+            low, *_, high = _taking_part(groups, rate)
             first, second = (low, high) if rule else (high, low)
             detail = (
                 f"“{first['group']}” {verb} {first[rate]:.0%} of the time, and “{second['group']}” {second[rate]:.0%}."

@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import re
 from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -14,9 +15,11 @@ from PIL import Image
 from mlflow_xai.core.keys import safe
 from mlflow_xai.core.results import Results, Row
 from mlflow_xai.fairness.metrics import FAIRNESS
+from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD
 from mlflow_xai.report import figures, heatmaps, wording
 from mlflow_xai.report.findings import clear_explanation_gaps, findings
 from mlflow_xai.report.terminal import is_model_key
+from mlflow_xai.report.wording import listed_groups
 
 if TYPE_CHECKING:
     from mlflow_xai.comparison import Comparison
@@ -25,12 +28,31 @@ _LARGEST_PNG = 80_000
 _LONGEST_CONFIG = 20_000
 
 
+class _Templates(jinja2.Environment):
+    """On a dict, `row.clear` is its entry or an error. Jinja's own lookup would find the method, which is true."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        return self.getitem(obj, attribute) if isinstance(obj, Mapping) else super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if not isinstance(obj, Mapping):
+            return super().getitem(obj, argument)
+        return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
+
+
 @cache
 def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("mlflow_xai.report")
-    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    templates = _Templates(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
     words: dict[str, Any] = {name: getattr(wording, name) for name in ("number", "span", "chance", "series", "ARROWS")}
-    templates.globals |= words | {"embedded": _embedded, "title": heatmaps.title, "safe_name": safe}
+    templates.globals |= words | {
+        "embedded": _embedded,
+        "title": heatmaps.title,
+        "safe_name": safe,
+        "FEWEST_ROWS": FEWEST_ROWS,
+    }
     return templates
 
 
@@ -72,6 +94,7 @@ def report(results: Results, drawn: Mapping[str, bytes] | None = None) -> str:
             heatmaps=heatmaps.draw(results),
             attributes=_by_attribute(record),
             questions={name: metric.question for name, metric in FAIRNESS.items()},
+            redacted=bool(re.search(rf"\bsha256:|: {WITHHELD}\b", config)),
             skips=wording.skips(record),
             config=config if len(config) < _LONGEST_CONFIG else "",
         )
@@ -90,15 +113,19 @@ def _by_attribute(record: Row) -> dict[str, Row]:
     found: dict[str, Row] = {}
     clear = clear_explanation_gaps(record)
     for name in dict.fromkeys(row["attribute"] for row in record["groups"] if "slice" not in row):
-        groups = [row for row in record["groups"] if row["attribute"] == name]
-        rows = [row for row in record["fairness"] if row["attribute"] == name]
+        groups, withheld = listed_groups(record, name)
+        rows, columns = [row for row in record["fairness"] if row["attribute"] == name], groups[0] if groups else {}
+        # Format version 1 did not store whom its signed gaps are against.
+        privileged = record["options"]["privileged"].get(name) if "counts" in record and len(groups) == 2 else None
         found[name] = {
             "groups": groups,
-            "rates": [rate for rate in (*figures.RATES, "calibration_error") if rate in groups[0]],
+            "withheld": withheld,
+            "against": next((row["against"] for row in rows if "against" in row), privileged),
+            "rates": [rate for rate in (*figures.RATES, "calibration_error") if rate in columns],
             "recalls": [
                 column
-                for column in groups[0]
-                if column.startswith("recall_") and f"{column}_ci_low" in groups[0] and not column.endswith("_gap")
+                for column in columns
+                if column.startswith("recall_") and f"{column}_ci_low" in columns and not column.endswith("_gap")
             ],
             "gaps": [row for row in rows if "/" not in row["metric"]],
             "explanation_gaps": [

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from mlflow_xai.core.results import Row
+from mlflow_xai.fairness.withholding import WITHHELD
 
 ARROWS = {"higher": "↑", "lower": "↓"}
 
@@ -37,6 +38,13 @@ def shortened(text: object, most: int) -> str:
     """One line, cut in the middle, since names tend to differ at their ends."""
     line = "".join(character if character.isprintable() else " " for character in str(text))
     return line if len(line) <= most else f"{line[: most // 2]}…{line[1 - most // 2 :]}"
+
+
+def listed_groups(record: Row, attribute: str) -> tuple[list[Row], int]:
+    """An attribute's rows of `Results.groups` that have figures, and the number of rows of data that are withheld."""
+    rows = [row for row in record["groups"] if row["attribute"] == attribute]
+    listed = [row for row in rows if row["group"] != WITHHELD]
+    return listed, sum(row["n"] for row in rows if row["group"] == WITHHELD)
 
 
 def skips(record: Row) -> list[Row]:

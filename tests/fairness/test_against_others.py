@@ -100,12 +100,49 @@ def test_a_group_without_positives_has_no_true_positive_rate():
     assert "no denominator in 'b'" in results.skipped.set_index("metric").loc["equal_opportunity_difference", "reason"]
 
 
-def test_a_small_group_is_listed_but_sets_no_gap():
-    truth, guess, groups = rows()
-    results = audit(np.r_[truth, [1] * 5], np.r_[guess, [0] * 5], np.r_[groups, ["c"] * 5], favorable_label=1)
+def with_a_third_group(guesses, **options):
+    """Two large groups that are right and approved eight times in ten, and a third that all deserve approval."""
+    guess = np.r_[np.arange(2000) % 5 > 0, guesses]
+    groups = np.repeat(list("abc"), [1000, 1000, len(guesses)])
+    return audit(np.ones_like(guess), guess, groups, favorable_label=1, **options)
+
+
+def test_a_small_group_that_may_be_like_the_others_is_listed_sets_no_gap_and_keeps_the_rule_from_being_met():
+    results = with_a_third_group([1, 1, 1, 0, 0])
     assert results.groups["small"].tolist() == [False, False, True]
-    assert results.groups["accuracy_ci_high"].iloc[2] > 0.2
-    assert values(results)["worst_group_accuracy"] == values(audit(truth, guess, groups))["worst_group_accuracy"]
+    assert values(results)[["worst_group_accuracy", "disparate_impact"]].tolist() == [0.8, 1]
+    assert results.fairness["four_fifths"].dropna().item() == "not checked for every group"
+    assert with_a_third_group([0]).fairness["four_fifths"].dropna().item() == "not checked for every group"
+    assert with_a_third_group([]).fairness["four_fifths"].dropna().item() == "met"
+
+
+@pytest.mark.parametrize("size", [5, 12, 29])
+def test_a_small_group_that_is_clearly_apart_sets_the_gap(size):
+    results = with_a_third_group([0] * size, metrics=["fairness", "aif360.disparate_impact"])
+    names = ["worst_group_accuracy", "disparate_impact", "aif360.disparate_impact", "statistical_parity_difference"]
+    assert values(results)[names].tolist() == [0, 0, 0, 0.8]
+    assert results.fairness["four_fifths"].dropna().item() == "not met"
+    assert results.fairness.set_index("metric").loc["disparate_impact", "p_value"] < 0.01
+
+
+def test_two_small_groups_that_are_clear_of_each_other_have_a_gap():
+    guess = np.arange(40) < 20
+    assert values(audit(guess, guess, guess, favorable_label=1))["statistical_parity_difference"] == 1
+
+
+def test_a_small_group_with_large_errors_sets_the_gap_of_a_regression():
+    groups, truth = np.repeat(list("abc"), [200, 200, 8]), zoo.normal(408)
+    guess = truth + 0.1 * zoo.normal(408, seed=1) + 5 * (groups == "c")
+    assert values(audit(truth, guess, groups, task="regression"))["mae_difference"] == pytest.approx(4.9, abs=0.1)
+
+
+def test_small_groups_that_are_like_the_others_seldom_set_a_gap():
+    generator, groups, apart = np.random.default_rng(0), np.repeat(np.arange(8), [300, 300, 5, 6, 8, 12, 20, 29]), []
+    for _ in range(40):
+        truth = generator.integers(2, size=len(groups))
+        found = audit(truth, 0.3 * truth + 0.7 * generator.random(len(groups)), groups, favorable_label=1)
+        apart += [rate for rates in found.groups["apart_in"] for rate in rates]
+    assert max(map(apart.count, apart), default=0) <= 0.05 * 40
 
 
 def test_the_good_outcome_is_never_guessed():

@@ -3,6 +3,7 @@ import io
 import json
 import re
 
+import jinja2
 import numpy as np
 import pandas as pd
 import pytest
@@ -75,11 +76,46 @@ def test_the_report_opens_with_whom_to_trust_and_where_the_model_looks(inside, c
 
 
 def test_the_report_names_the_worst_served_group_and_the_small_ones():
-    groups, truth = np.repeat(["a", "b", "tiny"], [200, 200, 4]), np.arange(404) % 2
-    data = mlflow_xai.dataset(targets=truth, predictions=truth ^ (np.arange(404) > 330), sensitive={"g": groups})
+    groups, truth = np.repeat(["a", "b", "few"], [200, 200, 6]), np.arange(406) % 2
+    data = mlflow_xai.dataset(
+        targets=truth, predictions=truth ^ (np.abs(np.arange(406) - 365) < 35), sensitive={"g": groups}
+    )
     claim, detail = findings(zoo.evaluate(None, data))[0]
-    assert claim == "By g, “b” is served worst."
-    assert re.search("unlikely to be chance.*Too small to set a gap: tiny", detail)
+    assert claim == "By g, “b” is served worst of the groups that are compared."
+    assert re.search("unlikely to be chance.*Left out as too small: few", detail)
+
+
+@pytest.mark.parametrize("text", ["{% if row.clear %}{% endif %}", "{{ row['values'] }}", "{{ row.misspelled }}"])
+def test_a_template_cannot_take_a_dicts_method_or_a_missing_entry_for_a_value(text):
+    with pytest.raises(jinja2.UndefinedError):
+        page._templates().from_string(text).render(row={})
+    assert page._templates().from_string("{{ row.clear }}").render(row={"clear": False}) == "False"
+
+
+def test_only_the_explanation_gaps_that_the_table_shows_to_be_clear_are_called_so():
+    second = np.arange(200) % 2 == 1
+    maps = {"even": zoo.normal(200, 4), "uneven": zoo.normal(200, 4) * np.where(second[:, None], [9, 1, 1, 1], 1)}
+    results = zoo.evaluate(None, mlflow_xai.dataset(attributions=maps, sensitive={"g": second}), metrics="sparseness")
+    assert (results.fairness["p_value"] < 0.05).tolist() == [False, True]
+    rows = re.findall(r"<tr><th>sparseness/(\w+)</th>(.*?)</tr>", page.report(results), re.S)
+    assert {name: "clear" in cells for name, cells in rows} == {"even": False, "uneven": True}
+
+
+@pytest.mark.parametrize(("size", "approved"), [(0, 0), (3, 0), (6, 0.7), (29, 0), (29, 0.8), (400, 0.8), (400, 0.5)])
+def test_the_pages_sentences_on_groups_agree_with_its_tables(size, approved):
+    guess = np.r_[np.arange(2000) % 5 > 0, np.arange(size) < approved * size]
+    groups = np.repeat(list("abc"), [1000, 1000, size])
+    data = mlflow_xai.dataset(targets=np.ones_like(guess), predictions=guess, sensitive={"g": groups})
+    results = zoo.evaluate(None, data, favorable_label=1)
+    text, gaps = Tags(page.report(results)).text, results.fairness.set_index("metric")
+    (rule,), rates = re.findall(r"the four-fifths rule is ([^.]*)", text), results.groups.set_index("group")
+    assert rule == gaps.loc["disparate_impact", "four_fifths"]
+    assert (rule == "met") == (size == 0 or (size, approved) == (400, 0.8))
+    low, high = re.search(r"“(\w)” gets the good outcome \d+% of the time, and “(\w)”", text).groups()
+    ratio = rates.loc[low, "selection_rate"] / rates.loc[high, "selection_rate"]
+    assert ratio == pytest.approx(gaps.loc["disparate_impact", "value"])
+    worst = re.search(r"(?:Its accuracy is|It is) ([\d.]+\d)", text)[1]
+    assert float(worst) == pytest.approx(gaps.loc["worst_group_accuracy", "value"], abs=1e-3)
 
 
 def test_a_report_of_large_noisy_images_stays_under_5_mb():

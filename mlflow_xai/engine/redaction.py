@@ -1,0 +1,53 @@
+"""The options as they are stored: with no value for each row, and no name of a withheld group."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mlflow_xai.core.results import Row, digest
+from mlflow_xai.data.samples import Samples
+from mlflow_xai.engine.subject import Subject
+from mlflow_xai.fairness.attributes import Attribute
+from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD
+
+
+def redacted(options: Row, samples: Samples, attributes: list[Attribute], subject: Subject | None) -> Row:
+    shapes = subject.features.shapes if subject else [()]
+
+    def for_each_row(given: Any, axes: int) -> bool:
+        """Whether it has more than one sample's axes, and the first of them runs over the rows."""
+        inner = given
+        for _ in range(axes + 1):
+            if not (isinstance(inner, list | tuple) or getattr(inner, "ndim", 0)) or not len(inner):
+                return False
+            inner = next(iter(inner))
+        return len(given) == samples.size > 1
+
+    def baseline(given: Any) -> Any:
+        if isinstance(given, Mapping):
+            rows = any(for_each_row(values, 0) for values in given.values())
+        elif len(shapes) > 1 and isinstance(given, list | tuple):
+            rows = any(for_each_row(part, len(shape)) for part, shape in zip(given, shapes))
+        else:
+            rows = for_each_row(given, len(shapes[0]))
+        return digest(given) if rows else given
+
+    explainers = {
+        label: given | {"baseline": baseline(given["baseline"])}
+        for label, given in options["explainers"].items()
+        if isinstance(given, dict) and "baseline" in given
+    }
+    counted = np.True_ if samples.weights is None else samples.weights > 0
+    withheld = {
+        attribute.name: WITHHELD
+        for attribute in attributes
+        if attribute.name in options["privileged"]
+        and np.count_nonzero((attribute.codes == attribute.privileged) & counted) < FEWEST_ROWS
+    }
+    return options | {
+        "baseline": baseline(options["baseline"]),
+        "target": digest(options["target"]) if for_each_row(options["target"], 0) else options["target"],
+        "explainers": options["explainers"] | explainers,
+        "privileged": options["privileged"] | withheld,
+    }
