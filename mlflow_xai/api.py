@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -123,19 +123,20 @@ def compare(run_ids: Sequence[str], *, metric_prefix: str | None = None) -> Comp
     return Comparison([(run, runs.name_of(run), runs.load(run, metric_prefix, None)) for run in run_ids])
 
 
-def run(model: Any, samples: Samples, options: Options, show_table: bool = True) -> Results:
-    """The engine, with the table at its end. After Ctrl-C the finished work is saved."""
+def run(model: Any, samples: Samples, options: Options, show: Callable[[Results], None] | None = None) -> Results:
+    """The engine, with the table at its end, or else `show`. Whatever stops it, the finished work is saved."""
     from mlflow_xai.engine import runner
+    from mlflow_xai.rescue import rescuing
 
-    try:
-        results = runner.run(model, samples, options)
-    except runner.Interrupted as interrupted:
-        from mlflow_xai import storage
-
-        print(f"xai: {interrupted.results.partial} {storage.rescue(interrupted.results)}", file=sys.stderr)
-        raise KeyboardInterrupt from None
-    if options.progress and show_table:
-        print(results, file=sys.stderr)
+    with rescuing() as rescue:
+        results, error = runner.run(model, samples, options)
+        rescue.results = results
+        if error:
+            raise error
+        if show:
+            show(results)
+        elif options.progress:
+            print(results, file=sys.stderr)
     return results
 
 

@@ -91,8 +91,7 @@ def evaluate(
         loaded, model_id = (None, None) if model.lower() == "none" else models.load(model)
     module, samples, options = api.fitted(loaded, samples, options)
     runs.use_experiment(experiment)
-    results = api.run(module, samples, options, show_table=False)
-    click.echo(results)
+    results = api.run(module, samples, options, show=click.echo)
     run_id = runs.log_to_run(results, None, run_name, model_id, XaiDataset(samples))
     click.echo(f"\nLogged to run {run_id}.")
     _exit_on(unmet(requirements, results))
@@ -159,6 +158,10 @@ def ground_truth(
 
     ground_truth.check_name(output_dir, name, metric)
     chosen = ground_truth.chosen_indices(heatmap_dir, indices)
+    if logged or experiment:
+        from mlflow_xai.tracking import runs
+
+        runs.use_experiment(experiment)
     output_dir.mkdir(parents=True, exist_ok=True)
     scored = ground_truth.score(heatmap_dir, mask_dir, chosen, metric)
     files = ground_truth.write(scored, output_dir, name)
@@ -166,9 +169,6 @@ def ground_truth(
     if undefined := [f"{count} under {pooling}" for pooling, count in scored.undefined.items() if count]:
         click.echo(f"\nUndefined, for a zero map or an empty mask, and left out: {'; '.join(undefined)}.")
     if logged or experiment:
-        from mlflow_xai.tracking import runs
-
-        runs.use_experiment(experiment)
         click.echo(
             f"\nLogged to run {runs.log_ground_truth(name, metric, scored.statistics, scored.undefined, files)}."
         )

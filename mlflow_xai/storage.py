@@ -1,7 +1,6 @@
 """Results as a folder of files, which is what a run stores. `docs/storage.md` gives the format."""
 
 import json
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -18,7 +17,12 @@ _ROWS_AT_ONCE = 2**16
 
 
 def write(results: Results, folder: Path) -> None:
-    """The numbers come first, so that they are safe whatever becomes of the drawing."""
+    write_numbers(results, folder)
+    write_pictures(results, folder)
+
+
+def write_numbers(results: Results, folder: Path) -> None:
+    """All that `read` needs."""
     record = results.record
     (folder / SUMMARY).write_text(json.dumps(record, indent=1, allow_nan=False), encoding="utf-8")
     with (folder / SAMPLES).open("w", encoding="utf-8") as file:
@@ -28,11 +32,16 @@ def write(results: Results, folder: Path) -> None:
     if record["poolings"]:
         table = pd.DataFrame(record["poolings"]).to_json(orient="split", index=False, double_precision=15)
         (folder / "poolings.json").write_text(table, encoding="utf-8")
-    drawn = figures.draw(results)
-    for name, images in (("heatmaps", heatmaps.draw(results)), ("figures", drawn)):
+
+
+def write_pictures(results: Results, folder: Path) -> None:
+    def save(name: str, images: dict[str, bytes]) -> None:
         for file_name, image in images.items():
             (folder / name).mkdir(exist_ok=True)
             (folder / name / file_name).write_bytes(image)
+
+    save("heatmaps", heatmaps.draw(results))
+    save("figures", drawn := figures.draw(results))
     (folder / "report.html").write_text(page.report(results, drawn), encoding="utf-8")
 
 
@@ -71,14 +80,8 @@ def read(fetch: Callable[[str], Path]) -> Results:
     for names, rows in table.groupby(["explainer", "metric"], sort=False):
         clusters = rows["cluster"].to_numpy() if "cluster" in rows else None
         scores[names] = Scores(rows["sample"].to_numpy(), rows["value"].to_numpy(float, na_value=np.nan), clusters)
+    folder = fetch("heatmaps") if record["heatmaps"] else Path()
+    # A rescue may have saved the numbers alone.
+    record["heatmaps"] = [entry for entry in record["heatmaps"] if (folder / Path(entry["file"]).name).is_file()]
     files = [Path(entry["file"]).name for entry in record["heatmaps"]]
-    folder = fetch("heatmaps") if files else Path()
     return Results(record, scores, {name: (folder / name).read_bytes() for name in files})
-
-
-def rescue(results: Results) -> str:
-    """Saves results that would otherwise be lost, and says where."""
-    root = Path(results.record["options"]["cache_dir"] or Path.cwd())
-    folder = Path(tempfile.mkdtemp(prefix="xai-saved-", dir=root)).absolute()
-    write(results, folder)
-    return f"The finished work is saved in {folder}. Open it with mlflow_xai.load, and log it with mlflow_xai.log."

@@ -99,3 +99,8 @@ def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = without_passwords(str(error)).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0][:300]}"
+
+
+def stopped_by(error: BaseException) -> str:
+    """Why a run is partial. It gives an error's type alone, since its message may quote the data."""
+    return f"Stopped by an error ({type(error).__name__})" if isinstance(error, Exception) else "Interrupted"

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import inspect
 import json
+import logging
 import os
 import uuid
 import zipfile
@@ -15,10 +16,12 @@ import cloudpickle
 import numpy as np
 import torch
 
+from mlflow_xai.core.errors import InputError, first_line
 from mlflow_xai.core.results import Picture, plain
 from mlflow_xai.engine.job import Done, Job
 from mlflow_xai.engine.plan import trial
 
+_logger = logging.getLogger("mlflow_xai")
 HARMLESS = {
     "batch_size",
     "device",
@@ -36,7 +39,11 @@ HARMLESS = {
 class Cache:
     def __init__(self, root: Path, job: Job, data_digest: str) -> None:
         self.folder = root / fingerprint(job, data_digest)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self._warned = False
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"`cache_dir` cannot be used ({first_line(error)}). Give a writable folder.") from error
 
     def __iter__(self) -> Iterator[Done]:
         for path in sorted(self.folder.glob("*.npz")):
@@ -52,11 +59,17 @@ class Cache:
     def add(self, done: Done) -> None:
         """The file appears whole or not at all, whenever the process dies."""
         arrays, unfinished = _as_arrays(done), self.folder / f"{uuid.uuid4().hex}.part"
-        with unfinished.open("wb") as file:
-            np.savez(file, *arrays.values(), keys=json.dumps(list(arrays)))
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(self.folder / f"{done.phase}-{done.rows[0]}-{len(done.rows)}.npz")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted since
+            with unfinished.open("wb") as file:
+                np.savez(file, *arrays.values(), keys=json.dumps(list(arrays)))
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(self.folder / f"{done.phase}-{done.rows[0]}-{len(done.rows)}.npz")
+        except OSError as error:
+            if not self._warned:
+                _logger.warning("The run goes on, but `cache_dir` cannot keep its work (%s).", first_line(error))
+            self._warned = True
 
 
 def _as_arrays(done: Done) -> dict[tuple[Any, ...], np.ndarray]:

@@ -35,22 +35,17 @@ _logger = logging.getLogger("mlflow_xai")
 _TABLES = ("summary", "curves", "importance", "poolings", "heatmaps", "explanation_groups", "proxies")
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, with the results of the work that was finished."""
-
-    def __init__(self, results: Results) -> None:
-        super().__init__()
-        self.results = results
-
-
-def run(model: Any, samples: Samples, options: Options) -> Results:
+def run(model: Any, samples: Samples, options: Options) -> tuple[Results, BaseException | None]:
+    """The results of the work that was finished, and the error or the signal that stopped it, if any did."""
     with isolated():
         evaluation = Evaluation(model, samples, options)
         gathered = evaluation.work()
-        results = evaluation.results(gathered)
-    if gathered.interrupted:
-        raise Interrupted(results)
-    return results
+        try:
+            return evaluation.results(gathered), gathered.error
+        except BaseException as error:
+            if gathered.error or isinstance(error, Exception):
+                raise
+            return evaluation.results(gathered), error
 
 
 def class_names(model: Any) -> list[Any] | None:

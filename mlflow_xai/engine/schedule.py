@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mlflow_xai.core.errors import stopped_by
 from mlflow_xai.engine import showcase
 from mlflow_xai.engine.cache import Cache
 from mlflow_xai.engine.cluster import Cluster
@@ -23,7 +24,8 @@ class Gathered:
 
     batches: list[Done] = field(default_factory=list)
     partial: str | None = None
-    interrupted: bool = False
+    error: BaseException | None = None
+    """What stopped the work, to be raised once the finished batches are saved."""
 
     def of(self, *phases: Phase) -> list[Done]:
         return [done for done in self.batches if done.phase in phases]
@@ -66,8 +68,12 @@ class Schedule:
                 self.cluster = Cluster(self.job, options)
             for phase, rows in left.items():
                 self._run_phase(phase, rows)
-        except KeyboardInterrupt:
-            self.gathered.interrupted = True
+                if phase == "predict" and not np.isfinite(self.gathered.values(("scores",), phase)).all():
+                    break  # such predictions are refused when they are summed up, so nothing is explained first
+        except BaseException as error:
+            if not self.gathered.batches:
+                raise
+            self.gathered.error = error
         finally:
             self.progress.close()
             if self.cluster:
@@ -83,9 +89,11 @@ class Schedule:
         works = self._works(phase, rows)
         try:
             for done in self.cluster.run(works, progress) if self.cluster else self._here(works):
-                if self.cache:
-                    self.cache.add(done)
-                self._keep(done)
+                try:
+                    if self.cache:
+                        self.cache.add(done)  # first, since keeping a batch drops its spare pictures
+                finally:
+                    self._keep(done)
                 progress.finished += self.costs[phase] * len(done.rows)
                 progress.show()
         except OutOfTime:
@@ -192,5 +200,5 @@ class Schedule:
             if (count := int(self._finished[phase][rows].sum())) < len(rows)
         ]
         if short:
-            cause = "Interrupted" if self.gathered.interrupted else "Stopped by `time_budget`"
+            cause = "Stopped by `time_budget`" if self.gathered.error is None else stopped_by(self.gathered.error)
             self.gathered.partial = f"{cause}, with {', '.join(short)}."

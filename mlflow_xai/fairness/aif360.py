@@ -203,4 +203,5 @@ def reweigh(targets: Any, sensitive: Any) -> np.ndarray:
         # Unlike the classic class of this name, this one is right for any number of groups.
         from aif360.sklearn.preprocessing import Reweighing
 
-        return np.asarray(Reweighing("group").fit_transform(rows, pd.factorize(samples.targets)[0])[1])
+        labels = grouped("targets", pd.Categorical(samples.targets)).codes
+        return np.asarray(Reweighing("group").fit_transform(rows, labels)[1])

@@ -4,11 +4,9 @@ import itertools
 import json
 import logging
 import os
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from mlflow_xai import storage
 from mlflow_xai.core.errors import InputError
 from mlflow_xai.core.keys import safe
 from mlflow_xai.core.results import Results
+from mlflow_xai.rescue import rescuing
 from mlflow_xai.tracking import store
 
 _logger = logging.getLogger("mlflow_xai")
@@ -69,7 +68,7 @@ def log_to_run(
     results: Results, run_id: str | None, name: str | None, model_id: str | None, dataset: Any = None
 ) -> str:
     """Logs to that run, or the active one, or a new one of that name. Returns the run's id."""
-    with _saved_on_failure(results), ExitStack() as stack:
+    with rescuing(results), ExitStack() as stack:
         active = mlflow.active_run()
         run_id = run_id or (active and active.info.run_id)
         store.check(run_id or os.environ.get("MLFLOW_RUN_ID"), patient=True)
@@ -84,7 +83,7 @@ def log_to_run(
 
 def log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> dict[str, Any]:
     """Logs the metrics and the artifacts, and returns the artifacts."""
-    with _saved_on_failure(results):
+    with rescuing(results):
         with store.using(patient=True):
             model_id = _linkable(model_id)
         return _log(results, run_id, model_id, dataset)
@@ -114,17 +113,6 @@ def log_ground_truth(
         for file in files:
             mlflow.log_artifact(str(file), "ground_truth")
     return run.info.run_id
-
-
-@contextmanager
-def _saved_on_failure(results: Results) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        saved = storage.rescue(results)
-        print(f"xai: logging failed. {saved}", file=sys.stderr)
-        error.add_note(saved)
-        raise
 
 
 def _log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> dict[str, Any]:
