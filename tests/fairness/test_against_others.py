@@ -229,7 +229,7 @@ def test_bins_lose_no_row_and_crossings_and_slices_equal_audits_by_hand():
     [
         ({"privileged": {"g": "z"}}, "Unknown group of g 'z'.*'a', 'b'"),
         ({"privileged": {"h": "a"}}, "Unknown attribute"),
-        ({"favorable_label": "yes"}, "Unknown favorable_label 'yes'.*0, 1"),
+        ({"favorable_label": "good"}, "Unknown favorable_label 'good'.*0, 1"),
         ({"weights": np.r_[-1, np.ones(899)]}, "none negative"),
         ({"guess": rows()[1] + 1}, "predictions hold 2, but the labels hold"),
         ({"truth": np.array(["no", "yes"] * 450), "guess": np.array(["No", "Yes"] * 450)}, "predictions hold 'No'"),
