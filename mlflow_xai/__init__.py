@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mlflow_xai.api import compare, dataset, evaluate, explain, load, log
     from mlflow_xai.core.errors import InputError, Skip
-    from mlflow_xai.core.results import Results
     from mlflow_xai.explainers.custom import explainer
     from mlflow_xai.fairness.aif360 import reweigh
     from mlflow_xai.metrics.registry import metric
+    from mlflow_xai.results import Results
 
 __version__ = "0.2.0"
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
 # MLflow imports this package for everybody, so each name loads its module on first use.
 _HOMES = {
     "InputError": "core.errors",
-    "Results": "core.results",
+    "Results": "results",
     "Skip": "core.errors",
     "explainer": "explainers.custom",
     "metric": "metrics.registry",

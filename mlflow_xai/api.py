@@ -14,8 +14,8 @@ from mlflow_xai.core.errors import InputError
 
 if TYPE_CHECKING:
     from mlflow_xai.comparison import Comparison
-    from mlflow_xai.core.results import Results
     from mlflow_xai.data.samples import Samples
+    from mlflow_xai.results import Results
     from mlflow_xai.tracking.dataset import XaiDataset
 
 
@@ -125,12 +125,14 @@ def compare(run_ids: Sequence[str], *, metric_prefix: str | None = None) -> Comp
 
 def run(model: Any, samples: Samples, options: Options, show: Callable[[Results], None] | None = None) -> Results:
     """The engine, with the table at its end, or else `show`. Whatever stops it, the finished work is saved."""
+    from mlflow_xai import analyses
     from mlflow_xai.engine import runner
     from mlflow_xai.rescue import rescuing
+    from mlflow_xai.results import Results
 
     with rescuing() as rescue:
-        results, error = runner.run(model, samples, options)
-        rescue.results = results
+        found, error = runner.run(model, samples, options, analyses.kinds())
+        results = rescue.results = Results(found.run, found.analyses, found.scores, found.pictures)
         if error:
             raise error
         if show:

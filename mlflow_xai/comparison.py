@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlflow_xai.analyses.explanation_gaps import ExplanationGaps
+from mlflow_xai.analyses.explanation_quality import ExplanationQuality
+from mlflow_xai.analyses.fairness import Fairness
+from mlflow_xai.analyses.performance import Performance
 from mlflow_xai.core.errors import InputError
 from mlflow_xai.core.keys import key
 from mlflow_xai.core.results import RANDOM, Results, Row, Scores, digest
-from mlflow_xai.core.statistics import holm, oriented, verdict, wilson
+from mlflow_xai.core.statistics import holm, oriented, verdict
 from mlflow_xai.fairness.buckets import BucketMeans
 from mlflow_xai.fairness.changes import Change, Interval, Redrawn, paired, unpaired
 from mlflow_xai.fairness.metrics import GapMetric, judged_as
 from mlflow_xai.fairness.withholding import WITHHELD
+from mlflow_xai.report import page, terminal
 
 AUDIT_SETTINGS = ["task", "threshold", "favorable_label", "min_group_size"]
 EXPLANATION_SETTINGS = ["target", "baseline", "pooling", "relevance", "features", "categorical", "seed"]
@@ -50,7 +55,7 @@ class Comparison:
         """Each run is its id, its name and its results."""
         self.runs = runs
         for run, _, results in runs[1:]:
-            if differences := list(_differences(runs[0][2].record, results.record)):
+            if differences := list(_differences(runs[0][2], results)):
                 raise InputError(
                     f"The runs {runs[0][0]} and {run} cannot be compared: {'; '.join(differences)}. Evaluate both on "
                     "the same data with the same options."
@@ -70,35 +75,29 @@ class Comparison:
 
     def html(self) -> str:
         """A page with the differences, and the same samples' heatmaps side by side."""
-        from mlflow_xai.report.page import comparison
-
-        return comparison(self)
+        return page.comparison(self.runs, self.table)
 
     def __repr__(self) -> str:
-        from mlflow_xai.report.terminal import differences
-
-        return differences(self)
+        return terminal.differences(self.runs, self.table)
 
     def _repr_html_(self) -> str:
-        from mlflow_xai.report.page import framed
-
-        return framed(self.html())
+        return page.framed(self.html())
 
 
-def _differences(first: Row, other: Row) -> Iterator[str]:
-    parts, same_inputs = (first["data"]["parts"], other["data"]["parts"]), not _other_columns(first, other)
+def _differences(first: Results, other: Results) -> Iterator[str]:
+    parts, same_inputs = (first.run.data.parts, other.run.data.parts), not _other_columns(first, other)
     for name in dict.fromkeys([*parts[0], *parts[1]]):
         ours, theirs = (found.get(name) for found in parts)
         optional = name == "masks" or name.startswith("sensitive/")
         free = name.startswith(("predictions", "attributions/")) or (name == "inputs" and not same_inputs)
         if ours != theirs and not free and (not optional or (ours and theirs)):
             yield f"the data differ in `{name}`"
-    if first["data"]["rows"] != other["data"]["rows"]:
-        yield f"the data have {first['data']['rows']} rows against {other['data']['rows']}"
-    options = first["options"], other["options"]
+    if first.run.data.rows != other.run.data.rows:
+        yield f"the data have {first.run.data.rows} rows against {other.run.data.rows}"
+    options = first.run.options, other.run.options
     settings = AUDIT_SETTINGS + EXPLANATION_SETTINGS * same_inputs
     pairs = {name: [found[name] for found in options] for name in settings}
-    attributes = [{row["attribute"] for row in record["groups"]} for record in (first, other)]
+    attributes = [set(results[Fairness].attributes) for results in (first, other)]
     shared = dict.fromkeys(("privileged", "bins"), attributes[0] & attributes[1])
     shared |= {kind: options[0][kind].keys() & options[1][kind].keys() for kind in ("explainers", "metrics")}
     for kind in shared.keys() - ([] if same_inputs else ["explainers"]):
@@ -116,24 +115,21 @@ def _same(ours: Any, theirs: Any) -> bool:
     return ours == theirs or withheld or digest(ours) == theirs or ours == digest(theirs)
 
 
-def _other_columns(first: Row, other: Row) -> bool:
+def _other_columns(first: Results, other: Results) -> bool:
     """Whether the runs read other columns of the same people, whom their labels or their groups show to be the same."""
-    ours, theirs = (record["data"]["parts"] for record in (first, other))
-    columns = [record["data"].get("columns", record["options"]["inputs"]) for record in (first, other)]
+    ours, theirs = first.run.data.parts, other.run.data.parts
     known = any(name == "targets" or name.startswith("sensitive/") for name in ours.keys() & theirs.keys())
-    other_names = columns[0] != columns[1] or ("inputs" in ours) != ("inputs" in theirs)
+    other_names = first.run.data.columns != other.run.data.columns or ("inputs" in ours) != ("inputs" in theirs)
     return known and other_names and ours.get("inputs") != theirs.get("inputs")
 
 
 def _unprefixed(results: Results) -> dict[str, float]:
-    return {
-        name.removeprefix(results.record["options"]["metric_prefix"]): value for name, value in results.metrics.items()
-    }
+    return {name.removeprefix(results.run.metric_prefix): value for name, value in results.metrics.items()}
 
 
 def _rows(first: Results, other: Results) -> Iterator[Row]:
-    before, after, prefix = _unprefixed(first), _unprefixed(other), first.record["options"]["metric_prefix"]
-    explained = not _other_columns(first.record, other.record)
+    before, after, prefix = _unprefixed(first), _unprefixed(other), first.run.metric_prefix
+    explained = not _other_columns(first, other)
     found = dict([*(_explanations(first, other) if explained else ()), *_audits(first, other, explained)])
     tests = {name: it.change for name, it in found.items() if it.change and it.directed and not it.judged_by}
     corrected = dict(zip(tests, holm([change.p_of_gain for change in tests.values()])))
@@ -163,19 +159,19 @@ def _rows(first: Results, other: Results) -> Iterator[Row]:
 
 
 def _explanations(first: Results, other: Results) -> Iterator[tuple[str, _Key]]:
-    logged = _unprefixed(first).keys() & _unprefixed(other).keys()
+    logged, quality = _unprefixed(first).keys() & _unprefixed(other).keys(), first[ExplanationQuality]
     for (label, name), scores in first.scores.items():
-        better, own = first.record["about"][name]["better"], not first.record["explainers"][label]["control"]
+        better, own = quality.about[name].better, label in quality.graded
         plain, gain = key("xai", name, label), key("xai", f"{name}_gain", label)
-        if first.record["about"][name]["logs_gain"] and gain in logged:
+        if quality.about[name].logs_gain and gain in logged:
             pairs = [(run.scores[label, name], run.scores[RANDOM, name]) for run in (first, other)]
             before, after = (a.less(b) if better == "higher" else b.less(a) for a, b in pairs)
             yield gain, _by_sample(before, after, "higher", own)
-        elif first.record["about"][name]["logs_gain"]:
+        elif quality.about[name].logs_gain:
             yield gain, _Key(directed=own)
         if plain in logged:
             # The raw area favours an unsure model, so where there is a gain over the control, that decides.
-            by = gain if first.record["about"][name]["logs_gain"] and gain in logged else None
+            by = gain if quality.about[name].logs_gain and gain in logged else None
             yield plain, _by_sample(scores, other.scores[label, name], better, own, by)
         else:
             yield plain, _Key(directed=own)
@@ -194,14 +190,17 @@ def _by_sample(before: Scores, after: Scores, better: str, directed: bool, judge
 def _audits(first: Results, other: Results, explained: bool) -> Iterator[tuple[str, _Key]]:
     """The model/ and fairness/ keys, one attribute at a time, since its draws are large."""
     runs, (before, after) = (first, other), (_unprefixed(first), _unprefixed(other))
-    stored = [{row["attribute"]: row for row in run.record.get("buckets", [])} for run in runs]
+    stored = [
+        {None: run[Performance].performance_buckets} | {row["attribute"]: row for row in run[Fairness].buckets}
+        for run in runs
+    ]
     rows = [_audit_rows(run) for run in runs]
     by_attribute: dict[str | None, dict[str, GapMetric]] = {}
     for name, row in (rows[0] | rows[1]).items():
         if (metric := judged_as(row["metric"])) and (explained or "/" not in row["metric"]):
             by_attribute.setdefault(row["attribute"], {})[name] = metric
     for attribute, metrics in by_attribute.items():
-        old, new = (Redrawn(BucketMeans.read(run[attribute])) if attribute in run else None for run in stored)
+        old, new = (Redrawn(BucketMeans.read(row)) if (row := run.get(attribute)) else None for run in stored)
         for name, metric in metrics.items():
             change = paired(metric, old, new) if old and new and name in after else None
             if change is None and name in before and name in after:
@@ -213,28 +212,16 @@ def _audits(first: Results, other: Results, explained: bool) -> Iterator[tuple[s
 
 def _audit_rows(results: Results) -> dict[str, Row]:
     """Each model/ and fairness/ key's attribute, metric and stored interval."""
-    record, rows = results.record, {}
-    for name, value in _unprefixed(results).items():
-        if name.startswith("model/"):
-            metric = name.removeprefix("model/")
-            ends = _without_buckets(record, metric, value) if "counts" in record else (None, None)
-            rows[name] = {"attribute": None, "metric": metric} | dict(zip(("ci_low", "ci_high"), ends))
-    prefix = record["options"]["metric_prefix"]
-    return rows | {row["key"].removeprefix(prefix): row for row in record["fairness"] if row["value"] is not None}
+    figures, gaps = (
+        results[Performance].performance,
+        results[Fairness].fairness + results[ExplanationGaps].explanation_gaps,
+    )
+    rows = {f"model/{name}": {"attribute": None, "metric": name} | vars(figure) for name, figure in figures.items()}
+    rows |= {row["key"].removeprefix(results.run.metric_prefix): row for row in gaps}
+    return {name: row for name, row in rows.items() if row["value"] is not None}
 
 
 def _interval(metric: GapMetric, row: Row, drawn: Redrawn | None) -> Interval:
     if row["ci_low"] is not None and row["ci_high"] is not None:
         return row["ci_low"], row["ci_high"]
     return drawn.interval(metric) if drawn else (math.nan, math.nan)
-
-
-def _without_buckets(record: Row, metric: str, value: float) -> Interval | tuple[None, None]:
-    """For format version 1. Balanced accuracy and ROC AUC are at least as sure as a rate in the rarer class."""
-    rows = 0 if {"weights", "clusters"} & record["data"]["parts"].keys() else record["data"]["rows"]
-    sizes = [rows * (metric == "accuracy")]
-    for counts in record["counts"][:1]:
-        weights, variances = (np.sum(counts[name], axis=0) for name in ("weights", "variances"))
-        parts = [slice(None)] if metric == "accuracy" else [[0, 1, 4], [2, 3]]
-        sizes = [weights[cells].sum() ** 2 / (variances[cells].sum() or 1) for cells in parts]
-    return wilson(value, min(sizes)) if min(sizes) else (None, None)

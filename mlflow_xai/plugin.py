@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -108,7 +109,7 @@ def _evaluate(
     if unused and alone:
         note = f"The xai evaluator does not run {' or '.join(unused)}. "
         note += "Add 'default' to `evaluators`, or use `mlflow_xai.metric`."
-        results.record["notes"].append(note)
+        results = replace(results, run=replace(results.run, notes=[*results.run.notes, note]))
         _logger.warning(note)
     artifacts = runs.log(results, run_id, given.get("model_id") or getattr(model, "model_id", None), dataset)
     return EvaluationResult(_Logged(results.metrics), artifacts, run_id)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlflow_xai.core.errors import first_line
-from mlflow_xai.core.results import Results
+from mlflow_xai.results import Results
 
 
 class Terminated(BaseException):
@@ -62,7 +62,7 @@ def _save(results: Results) -> str:
     from mlflow_xai import storage
 
     failures = []
-    for root in filter(None, [results.record["options"]["cache_dir"], ".", tempfile.gettempdir()]):
+    for root in filter(None, [results.run.options["cache_dir"], ".", tempfile.gettempdir()]):
         try:
             Path(root).mkdir(parents=True, exist_ok=True)
             folder = Path(tempfile.mkdtemp(prefix="xai-saved-", dir=root)).absolute()

@@ -3,16 +3,20 @@
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import yaml
 
-from mlflow_xai.core.errors import InputError
-from mlflow_xai.core.results import FORMAT_VERSION, Results, Scores
+from mlflow_xai import analyses
+from mlflow_xai.analyses.explanation_quality import ExplanationQuality
+from mlflow_xai.core.results import RunInfo, Scores, typed
+from mlflow_xai.migrations import migrated
 from mlflow_xai.report import figures, heatmaps, page
+from mlflow_xai.results import Results
 
-SUMMARY, SAMPLES = "summary.json", "samples.json"
+SUMMARY, SAMPLES, HEATMAPS, FIGURES = "summary.json", "samples.json", "heatmaps", "figures"
 _ROWS_AT_ONCE = 2**16
 
 
@@ -23,25 +27,27 @@ def write(results: Results, folder: Path) -> None:
 
 def write_numbers(results: Results, folder: Path) -> None:
     """All that `read` needs."""
-    record = results.record
-    (folder / SUMMARY).write_text(json.dumps(record, indent=1, allow_nan=False), encoding="utf-8")
+    (folder / SUMMARY).write_text(json.dumps(results.record, indent=1, allow_nan=False), encoding="utf-8")
     with (folder / SAMPLES).open("w", encoding="utf-8") as file:
         file.writelines(_table(results))
-    config = yaml.safe_dump(record["options"], sort_keys=False, default_flow_style=None, allow_unicode=True)
+    config = yaml.safe_dump(results.run.options, sort_keys=False, default_flow_style=None, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
-    if record["poolings"]:
-        table = pd.DataFrame(record["poolings"]).to_json(orient="split", index=False, double_precision=15)
+    if poolings := results[ExplanationQuality].poolings:
+        table = pd.DataFrame(poolings).to_json(orient="split", index=False, double_precision=15)
         (folder / "poolings.json").write_text(table, encoding="utf-8")
+    for analysis in results.analyses:
+        _save(folder / FIGURES, analysis.images)
+
+
+def _save(folder: Path, images: dict[str, bytes]) -> None:
+    for name, image in images.items():
+        folder.mkdir(exist_ok=True)
+        (folder / Path(name).name).write_bytes(image)
 
 
 def write_pictures(results: Results, folder: Path) -> None:
-    def save(name: str, images: dict[str, bytes]) -> None:
-        for file_name, image in images.items():
-            (folder / name).mkdir(exist_ok=True)
-            (folder / name / file_name).write_bytes(image)
-
-    save("heatmaps", heatmaps.draw(results))
-    save("figures", drawn := figures.draw(results))
+    _save(folder / HEATMAPS, heatmaps.draw(results))
+    _save(folder / FIGURES, drawn := figures.draw(results))
     (folder / "report.html").write_text(page.report(results, drawn), encoding="utf-8")
 
 
@@ -67,12 +73,7 @@ def _table(results: Results) -> Iterator[str]:
 
 def read(fetch: Callable[[str], Path]) -> Results:
     """The results whose files `fetch(name)` gives."""
-    record = json.loads(fetch(SUMMARY).read_bytes())
-    if record["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"These results have format version {record['format_version']}, and this mlflow-xai reads up to "
-            f"{FORMAT_VERSION}. Upgrade mlflow-xai."
-        )
+    record = migrated(json.loads(fetch(SUMMARY).read_bytes()))
     stored = json.loads(fetch(SAMPLES).read_bytes())
     table = pd.DataFrame(stored["data"], columns=stored["columns"])
     empty = Scores(np.zeros(0, dtype=np.int64), np.zeros(0))
@@ -80,8 +81,13 @@ def read(fetch: Callable[[str], Path]) -> Results:
     for names, rows in table.groupby(["explainer", "metric"], sort=False):
         clusters = rows["cluster"].to_numpy() if "cluster" in rows else None
         scores[names] = Scores(rows["sample"].to_numpy(), rows["value"].to_numpy(float, na_value=np.nan), clusters)
-    folder = fetch("heatmaps") if record["heatmaps"] else Path()
+    folder = fetch(HEATMAPS) if record["heatmaps"] else Path()
+    files = {entry["file"]: folder / Path(entry["file"]).name for entry in record["heatmaps"]}
     # A rescue may have saved the numbers alone.
-    record["heatmaps"] = [entry for entry in record["heatmaps"] if (folder / Path(entry["file"]).name).is_file()]
-    files = [Path(entry["file"]).name for entry in record["heatmaps"]]
-    return Results(record, scores, {name: (folder / name).read_bytes() for name in files})
+    record["heatmaps"] = [entry for entry in record["heatmaps"] if files[entry["file"]].is_file()]
+    found = []
+    for kind in analyses.kinds():
+        names = record["images"].get(kind.__name__, [])
+        found.append(kind.read(record, {name: fetch(f"{FIGURES}/{Path(name).name}").read_bytes() for name in names}))
+    pictures: dict[str, Any] = {name: file.read_bytes() for name, file in files.items() if file.is_file()}
+    return Results(typed(RunInfo, record), found, scores, pictures, record["metrics"])

@@ -1,6 +1,8 @@
 """The release gate fails what is worse or unknown, and passes what is as good."""
 
 import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,8 @@ from sklearn.linear_model import LogisticRegression
 
 import mlflow_xai
 from benchmarks.gate import EQUAL, failed
+from mlflow_xai.analyses.performance import Performance
 from mlflow_xai.comparison import Comparison
-from mlflow_xai.core.results import Results
 from mlflow_xai.gate import regressions
 from tests import zoo
 
@@ -101,7 +103,7 @@ def test_a_dead_model_a_partial_run_and_a_pattern_without_a_verdict_fail_with_th
     metrics = ["sparseness", "pixel_flipping"]
     good, dead = (explained(zoo.linear(weights), metrics=metrics) for weights in (WEIGHTS, [0] * 6))
     assert "xai/sparseness/input_x_gradient has vanished" in failures(good, dead, only="xai/*")
-    partial = Results(good.record | {"partial": "Stopped."}, good.scores)
+    partial = replace(good, run=replace(good.run, partial="Stopped."))
     assert failures(good, partial) == "The run 1 is partial. Stopped."
     assert failures(partial, good) == "The run 0 is partial. Stopped."
     assert "No key that matches" in failures(good, good, only="xai/*/random")
@@ -109,7 +111,7 @@ def test_a_dead_model_a_partial_run_and_a_pattern_without_a_verdict_fail_with_th
         task: s._replace(values=np.where(np.arange(60) < 9, s.values, np.nan)) for task, s in good.scores.items()
     }
     assert "cannot be judged in run 1. It is defined on 9 of the 60" in failures(
-        good, Results(good.record, mostly_undefined)
+        good, replace(good, scores=mostly_undefined)
     )
 
 
@@ -131,21 +133,24 @@ def test_runs_with_other_group_columns_compare_unpaired():
 
 
 def test_runs_of_format_version_1_compare_unpaired():
-    stored = mlflow_xai.load(Path(__file__).parent / "stored" / "1")
+    folder = Path(__file__).parent / "stored" / "1"
+    stored = mlflow_xai.load(folder)
     assert failures(stored, stored) == ""
 
     def as_version_1(accuracy):
-        record = json.loads(json.dumps(stored.record))
+        record = json.loads((folder / "summary.json").read_text())
         for table in ("weights", "variances"):
             record["counts"][0][table] = np.multiply(record["counts"][0][table], 100).tolist()
         record["metrics"] |= {"model/accuracy": accuracy, "model/roc_auc": accuracy}
-        return Results(record, stored.scores)
+        shutil.copytree(folder, "edited", dirs_exist_ok=True)
+        Path("edited/summary.json").write_text(json.dumps(record))
+        return mlflow_xai.load("edited")
 
     assert failures(as_version_1(0.9), as_version_1(0.89)) == ""
     assert failures(as_version_1(0.9), as_version_1(0.8)).count("is worse") == 2
     new = audit(special.expit(X[:, 1]))
     old = audit(special.expit(X[:, 0]))
-    old.record = {name: part for name, part in old.record.items() if name != "buckets"} | {"counts": []}
+    old.analyses = [Performance(as_version_1(0.99)[Performance].performance)]
     assert set(verdicts(old, new).values()) == {"worse"}
 
 

@@ -19,6 +19,7 @@ def test_a_stored_run_opens_whole(version):
     assert {f"xai/{metric}/{explainer}": mean for (metric, explainer), mean in means.items()} == pytest.approx(
         {key: value for key, value in results.metrics.items() if key.startswith("xai/") and "_gain/" not in key}
     )
-    assert (len(results.fairness), len(results.groups)) == (len(stored["fairness"]), 2)
+    gaps = stored["fairness"] + stored.get("explanation_gaps", [])
+    assert (len(results.fairness), len(results.groups)) == (len(gaps), 2)
     assert "Fairness by g" in results._repr_html_()
     assert (Comparison([("a", "a", results), ("b", "b", results)]).table["difference"] == 0).all()

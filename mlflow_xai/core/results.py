@@ -3,29 +3,24 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from pydantic import TypeAdapter
 
-from mlflow_xai.core.errors import unknown
-from mlflow_xai.core.statistics import Mean, holm, mean_of, oriented, verdict
+from mlflow_xai.core.statistics import Mean, mean_of
+
+if TYPE_CHECKING:
+    from mlflow_xai.engine.context import Context
 
 FORMAT_VERSION = 2
 RANDOM = "random"
 """The name of the control that explainers must beat."""
 type Row = dict[str, Any]
-
-_COLUMNS = {
-    "summary": "explainer metric n mean ci_low ci_high std median undefined why_undefined gain p_value verdict",
-    "skipped": "explainer metric reason remedy need attribute",
-    "fairness": "attribute metric value ci_low ci_high p_value",
-    "groups": "attribute group n small",
-    "explanation_groups": "attribute group explainer metric n mean ci_low ci_high",
-    "importance": "explainer feature share",
-}
 
 
 class Scores(NamedTuple):
@@ -60,102 +55,129 @@ class Picture:
     """The names of a table's features, or the tokens."""
 
 
+@dataclass(frozen=True)
+class DataInfo:
+    name: str | None
+    digest: str
+    parts: dict[str, str]
+    """The digest of the inputs, of the labels, and of each other part."""
+    rows: int
+    columns: str | list[str] | None
+    """A digest of a table's column names. Format version 1 has the names, if they were given."""
+    explained: int
+    kind: str | None
+    positive_class: Any
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What is known of a run apart from its analyses."""
+
+    partial: str | None
+    notes: list[str]
+    data: DataInfo
+    versions: dict[str, str]
+    options: Row
+    """As `config.yaml` has them."""
+    skipped: list[Row]
+
+    @property
+    def metric_prefix(self) -> str:
+        return self.options["metric_prefix"]
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of the report. All of its text is shown as text."""
+
+    title: str
+    text: str = ""
+    captions: dict[str, str] = field(default_factory=dict)
+    """The names of the analysis's `images` to show, each with its caption."""
+    table: list[Row] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """The answer to one question.
+
+    A subclass is a frozen dataclass. Each field is stored in `summary.json` under its own name, with None for NaN,
+    and is checked against its type when it is read. Each has a default, so that an instance with no arguments stands
+    for "not run", which is also what an older run gives.
+    """
+
+    position: ClassVar[int] = 100
+    """Lower ones run first."""
+    calls_model: ClassVar[bool] = False
+    """Such an analysis is not started once an error or a signal has stopped the run."""
+    tables: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """The fields that `Results` offers as DataFrames, each with the names of its first columns."""
+
+    images: dict[str, bytes] = field(default_factory=dict, kw_only=True, repr=False)
+    """PNG files by name, which are stored among the figures."""
+
+    @classmethod
+    def run(cls, context: Context) -> Self:
+        raise NotImplementedError
+
+    def metrics(self, results: Results) -> Mapping[str, float | None]:
+        """Its keys, without `metric_prefix`. None is undefined."""
+        return {}
+
+    def section(self, results: Results) -> Section | None:
+        return None
+
+    def stored(self) -> Row:
+        return plain({name: value for name, value in asdict(self).items() if name != "images"})
+
+    @classmethod
+    def read(cls, record: Row, images: dict[str, bytes]) -> Self:
+        return typed(cls, record | {"images": images})
+
+
 @dataclass(repr=False, eq=False)
 class Results:
-    """An evaluation's scores and tables. It shows as the report in a notebook, and as a table in a terminal."""
+    """The set of a run's analyses. `results[Fairness]` gives the one of that class."""
 
-    record: Row
-    """The content of `summary.json`."""
+    run: RunInfo
+    analyses: list[Analysis]
     scores: dict[tuple[str, str], Scores]
     """(explainer, metric) to the per-sample scores."""
     pictures: dict[str, list[Picture] | bytes] = field(default_factory=dict)
     """A heatmap's file name to its pictures, one for each input, or to the PNG once it is drawn."""
+    logged: dict[str, float] | None = None
+    """A stored run keeps the metrics that it logged, whatever a later version would make of it."""
+
+    def __getitem__[A: Analysis](self, kind: type[A]) -> A:
+        return next((analysis for analysis in self.analyses if isinstance(analysis, kind)), None) or kind()
 
     @property
     def metrics(self) -> dict[str, float]:
         """The flat dict that is logged to MLflow. An undefined value has no key."""
-        return dict(self.record["metrics"])
+        if self.logged is not None:
+            return dict(self.logged)
+        found = {name: value for analysis in self.analyses for name, value in analysis.metrics(self).items()}
+        return {self.run.metric_prefix + name: value for name, value in found.items() if value is not None}
 
     @property
     def partial(self) -> str | None:
         """Why the work stopped early, or None if it is whole."""
-        return self.record["partial"]
+        return self.run.partial
 
     @cached_property
-    def samples(self) -> pd.DataFrame:
-        """`sample`, `explainer`, `metric`, `value`: a row for each score."""
-        if not self.scores:
-            return pd.DataFrame(columns=["sample", "explainer", "metric", "value"])
-        owner = np.repeat(np.arange(len(self.scores)), [len(scores.values) for scores in self.scores.values()])
-        explainers, metrics = (pd.Series(names).array.take(owner) for names in zip(*self.scores))
-        samples, values, _ = zip(*self.scores.values())
-        columns = {"sample": np.concatenate(samples), "explainer": explainers, "metric": metrics}
-        return pd.DataFrame(columns | {"value": np.concatenate(values)})
+    def record(self) -> Row:
+        """The content of `summary.json`."""
+        record = {"format_version": FORMAT_VERSION} | asdict(self.run) | {"metrics": self.metrics}
+        record["images"] = {type(each).__name__: list(each.images) for each in self.analyses if each.images}
+        return record | {name: value for each in self.analyses for name, value in each.stored().items()}
 
-    @property
-    def summary(self) -> pd.DataFrame:
-        """Each explainer's mean on each metric, its 95% interval, and the verdict against the random control."""
-        return self._table("summary")
 
-    @property
-    def skipped(self) -> pd.DataFrame:
-        """What was not computed, why, and how to enable it."""
-        return self._table("skipped")
+_adapter = cache(TypeAdapter)
 
-    @property
-    def fairness(self) -> pd.DataFrame:
-        """Each attribute's gaps, with 95% intervals and p-values."""
-        return self._table("fairness")
 
-    @property
-    def groups(self) -> pd.DataFrame:
-        """Each group's rates, with 95% intervals and signed gaps to the privileged group."""
-        return self._table("groups")
-
-    @property
-    def explanation_groups(self) -> pd.DataFrame:
-        """Each explanation metric by group."""
-        return self._table("explanation_groups")
-
-    @property
-    def importance(self) -> pd.DataFrame:
-        """For a table, each feature's mean share of the absolute attribution."""
-        return self._table("importance")
-
-    def versus(self, explainer: str) -> pd.DataFrame:
-        """That explainer less each other one, paired on the samples where both are defined."""
-        graded = dict.fromkeys(name for name, _ in self.scores)
-        if explainer not in graded:
-            raise unknown("explainer", explainer, graded)
-        rows = [
-            (explainer, other, metric, *self.scores[explainer, metric].less(scores).mean())
-            for (other, metric), scores in self.scores.items()
-            if other != explainer and (explainer, metric) in self.scores
-        ]
-        columns = ["explainer", "other", "metric", "n", "difference", "ci_low", "ci_high", "p_value"]
-        table = pd.DataFrame(rows, columns=columns)
-        table["p_value"] = holm(list(table["p_value"]))
-        table["verdict"] = [
-            verdict(oriented(row.difference, self.record["about"][row.metric]["better"]), row.p_value)
-            for row in table.itertuples()
-        ]
-        return table
-
-    def _table(self, name: str) -> pd.DataFrame:
-        rows = self.record[name]
-        columns = dict.fromkeys([*_COLUMNS[name].split(), *(column for row in rows for column in row)])
-        filled = [{column: math.nan if cell is None else cell for column, cell in row.items()} for row in rows]
-        return pd.DataFrame(filled, columns=list(columns))
-
-    def __repr__(self) -> str:
-        from mlflow_xai.report.terminal import table
-
-        return table(self)
-
-    def _repr_html_(self) -> str:
-        from mlflow_xai.report.page import framed, report
-
-        return framed(report(self))
+def typed[T](kind: type[T], record: Row) -> T:
+    """The dataclass of that kind, from those entries of the record that it has fields for."""
+    return _adapter(kind).validate_python(record)
 
 
 def plain(value: Any) -> Any:

@@ -8,18 +8,17 @@ from mlflow_xai.config import Options
 from mlflow_xai.core.errors import Need, Skip
 from mlflow_xai.core.keys import key
 from mlflow_xai.core.results import Row
-from mlflow_xai.data.samples import Samples
-from mlflow_xai.engine.catalogue import Wanted
+from mlflow_xai.engine.context import Context
 from mlflow_xai.engine.job import Key, Phase
 from mlflow_xai.engine.subject import Subject
 from mlflow_xai.engine.summary import Summary
-from mlflow_xai.fairness import aif360, performance
+from mlflow_xai.fairness import aif360
 from mlflow_xai.fairness.attributes import Attribute
-from mlflow_xai.fairness.audit import Population, Tables, audit, groupings, only_listed
-from mlflow_xai.fairness.buckets import Buckets, Secret
-from mlflow_xai.fairness.explanations import explanation_gaps, tells
+from mlflow_xai.fairness.audit import Population, Tables, audit, only_listed
+from mlflow_xai.fairness.buckets import Secret
+from mlflow_xai.fairness.explanations import explanation_gaps, revealing_features
 from mlflow_xai.fairness.gaps import Gap
-from mlflow_xai.fairness.withholding import FEWEST_ROWS, exposed, exposed_among_named
+from mlflow_xai.fairness.withholding import FEWEST_ROWS, exposed_among_named
 
 _ROWS_FOR_PROXIES = 10_000
 _NO_GROUPS = Skip(Need.GROUPS, "It needs each row's group.", "Give `sensitive`.")
@@ -31,27 +30,15 @@ _EXPOSED = Skip(
 )
 
 
-def audited(
-    attributes: list[Attribute],
-    population: Population,
-    rows: np.ndarray | None,
-    samples: Samples,
-    wanted: Wanted,
-    options: Options,
-) -> tuple[dict[str, float], Tables, Row | None]:
-    """The model/ keys, the tables and the scan's subgroup. `rows` are those that the population holds, if not all."""
-    buckets = Buckets.of(Secret.of(samples.targets, samples.sensitive), samples.size, samples.clusters)
-    if rows is not None:
-        attributes, buckets = [attribute.at(rows) for attribute in attributes], buckets.at(rows)
-    population = replace(population, buckets=buckets)
-    usable = ~exposed(groupings(attributes, options.slice_by), len(buckets.codes))
-    tables, subgroup = audit(attributes, population, usable, options.slice_by, wanted.fairness), None
-    everybody, kept = population, np.flatnonzero(usable)
+def audited(context: Context) -> tuple[Tables, Row | None]:
+    """The tables of the audit, and the subgroup that the scan found."""
+    (attributes, population, usable), wanted, frame = context.audited, context.wanted, context.samples.frame
+    if not len(usable):
+        return Tables(), None
+    tables, subgroup = audit(attributes, population, usable, context.options.slice_by, wanted.fairness), None
+    kept = np.flatnonzero(usable)
     if not usable.all():
-        everybody, buckets, rows = population.at(kept), buckets.at(kept), kept if rows is None else rows[kept]
         tables.skipped.append(_EXPOSED.row(f"{len(usable) - len(kept):,} of the rows"))
-    figures, means = performance.overall(everybody.outcomes, everybody.weights, buckets)
-    tables.buckets += [{"attribute": None} | means.stored()] if means else []
     for name, parameters in wanted.aif360.items():
         for attribute in [None] if name == aif360.SCAN else attributes:
             try:
@@ -59,13 +46,15 @@ def audited(
                     value = aif360.measure(name, parameters, *_for_aif360(attribute, population, usable, tables))
                     tables.fairness.append({"attribute": attribute.name, "metric": name} | Gap(value)._asdict())
                 elif len(kept):
-                    table = samples.frame if rows is None or samples.frame is None else samples.frame.iloc[rows]
-                    subgroup = aif360.scan([each.at(kept) for each in attributes], table, everybody, **parameters)
+                    table = None if frame is None else frame.iloc[np.flatnonzero(context.counted)[kept]]
+                    subgroup = aif360.scan(
+                        [each.at(kept) for each in attributes], table, context.reportable, **parameters
+                    )
             except Skip as skip:
                 tables.skipped.append(skip.row(name, attribute=attribute.name if attribute else ""))
     if not attributes:
         tables.skipped += [_NO_GROUPS.row(name) for name in [*wanted.fairness, *wanted.aif360] if name != aif360.SCAN]
-    return {f"model/{name}": value for name, value in figures.items()}, tables, subgroup
+    return _with_keys(tables, context.options), subgroup
 
 
 def _for_aif360(
@@ -89,7 +78,7 @@ def telling_features(
     watched: dict[Key, list[int]] = {}
     described = []
     for attribute in attributes:
-        found = tells(attribute, rows, table, subject.features)
+        found = revealing_features(attribute, rows, table, subject.features)
         watched |= {
             ("sensitive_share", attribute.name): found.sensitive,
             ("proxy_share", attribute.name): list(found.proxies),
@@ -101,10 +90,10 @@ def telling_features(
     return {name: features for name, features in watched.items() if features}, described
 
 
-def explanations_by_group(summary: Summary, attributes: list[Attribute], tables: Tables) -> list[Row]:
-    """The rows of `Results.explanation_groups`. The gaps and the shares are added to the tables."""
+def explanations_by_group(summary: Summary, attributes: list[Attribute]) -> Tables:
+    """Each score's mean by group, its largest gap, and the shares of the sensitive columns."""
     job, gathered, samples, options = summary.job, summary.gathered, summary.samples, summary.job.options
-    by_group: list[Row] = []
+    tables = Tables()
     own = job.tasks("top_up")
     for localises in (False, True) if gathered.of("main") else ():
         tasks = [task for task in own if (Need.MASKS in job.plan.metrics[task[1]].needs) == localises]
@@ -129,18 +118,18 @@ def explanations_by_group(summary: Summary, attributes: list[Attribute], tables:
                 codes = [attribute.codes[usable] for attribute in explained]
                 usable[usable.copy()] = ~exposed_among_named(codes, named[usable], luck[usable])
             for attribute in explained:
-                by_group += explanation_gaps(attribute, usable, scores, *settings, tables)
+                tables.groups += explanation_gaps(attribute, usable, scores, *settings, tables)
     for kind, name in job.watched if gathered.of("main") else ():
         for label in dict(own):
             found = summary.column(("share", label, kind, name)).mean((0, 1))
             row = {"attribute": name, "metric": f"{kind}/{label}", "path": [kind, label]}
             tables.fairness.append(row | Gap(found.mean, found.ci_low, found.ci_high)._asdict())
-    return by_group
+    return _with_keys(tables, options)
 
 
-def with_keys(rows: list[Row], options: Options) -> list[Row]:
-    """The rows of `Results.fairness`, each with the key under which it is logged."""
-    for row in rows:
+def _with_keys(tables: Tables, options: Options) -> Tables:
+    """Gives each gap the key under which it is logged."""
+    for row in tables.fairness:
         where = (row["of"], f"by_{options.slice_by}", row["slice"]) if "slice" in row else (row["attribute"],)
         row["key"] = options.metric_prefix + key("fairness", *where, *row.pop("path", [row["metric"]]))
-    return rows
+    return tables

@@ -19,7 +19,7 @@ def redacted(options: Row, samples: Samples, attributes: list[Attribute], subjec
         """Whether it has more than one sample's axes, and the first of them runs over the rows."""
         inner = given
         for _ in range(axes + 1):
-            if not (isinstance(inner, list | tuple) or getattr(inner, "ndim", 0)) or not len(inner):
+            if not (isinstance(inner, list | tuple) or getattr(inner, "ndim", 0) > 0) or not len(inner):
                 return False
             inner = next(iter(inner))
         return len(given) == samples.size > 1

@@ -1,10 +1,9 @@
 """One evaluation from start to end: check everything, do the work, and sum it up."""
 
 import logging
-import math
 import time
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -13,14 +12,15 @@ import torch
 
 from mlflow_xai import __version__
 from mlflow_xai.config import Options
-from mlflow_xai.core.errors import InputError, Need
+from mlflow_xai.core.errors import InputError, Need, stopped_by
 from mlflow_xai.core.isolation import isolated
-from mlflow_xai.core.results import FORMAT_VERSION, Results, Row, digest, plain
-from mlflow_xai.data.outcomes import Outcomes, position_of
+from mlflow_xai.core.results import Analysis, DataInfo, Results, Row, RunInfo, digest, plain
+from mlflow_xai.data.outcomes import position_of
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine import catalogue, groups, predictions
 from mlflow_xai.engine.cache import Cache
 from mlflow_xai.engine.cluster import require_ray
+from mlflow_xai.engine.context import Context
 from mlflow_xai.engine.draw import draw, shuffled_rows
 from mlflow_xai.engine.job import Job, Phase
 from mlflow_xai.engine.plan import default_explainers, make_plan
@@ -29,23 +29,51 @@ from mlflow_xai.engine.schedule import Gathered, Schedule
 from mlflow_xai.engine.subject import Subject, choose_device, find_codes, is_torch, with_model, without_model
 from mlflow_xai.engine.summary import Summary
 from mlflow_xai.fairness.attributes import attributes
-from mlflow_xai.fairness.audit import Population, Tables
 
 _logger = logging.getLogger("mlflow_xai")
-_TABLES = ("summary", "curves", "importance", "poolings", "heatmaps", "explanation_groups", "proxies")
 
 
-def run(model: Any, samples: Samples, options: Options) -> tuple[Results, BaseException | None]:
-    """The results of the work that was finished, and the error or the signal that stopped it, if any did."""
+def run(
+    model: Any, samples: Samples, options: Options, kinds: Sequence[type[Analysis]]
+) -> tuple[Results, BaseException | None]:
+    """The results of the work that was finished, and the first error or signal, which the caller must raise."""
     with isolated():
         evaluation = Evaluation(model, samples, options)
         gathered = evaluation.work()
-        try:
-            return evaluation.results(gathered), gathered.error
-        except BaseException as error:
-            if gathered.error or isinstance(error, Exception):
-                raise
-            return evaluation.results(gathered), error
+        errors = [gathered.error] if gathered.error else []
+        context = _despite_a_signal(partial(evaluation.context, gathered), errors)
+        found, missing = [], []
+        for kind in kinds:
+            try:
+                analysis = _despite_a_signal(partial(_analysed, kind, context, errors), errors)
+            except Exception as error:  # it is raised once the other analyses are saved
+                analysis = None
+                errors.append(error)
+            found.append(analysis or kind())
+            missing += [] if analysis else [kind.__name__]
+        reasons = [gathered.partial, missing and f"{stopped_by(errors[0])}, without {', '.join(missing)}."]
+        info = evaluation.describe(context, gathered, " ".join(map(str, filter(None, reasons))) or None)
+    scores, pictures = (context.summary.scores, context.summary.pictures) if context.summary else ({}, {})
+    return Results(info, found, scores, pictures), next(iter(errors), None)
+
+
+def _despite_a_signal[T](step: Callable[[], T], errors: list[BaseException]) -> T:
+    """The first Ctrl-C or SIGTERM of a run is noted and the step is taken again. A second one ends the run."""
+    try:
+        return step()
+    except BaseException as error:
+        if isinstance(error, Exception) or not all(isinstance(earlier, Exception) for earlier in errors):
+            raise
+        errors.append(error)
+        return step()
+
+
+def _analysed(kind: type[Analysis], context: Context, errors: list[BaseException]) -> Analysis | None:
+    """It passes through its stored form, so that a fresh result is the same as one that is loaded."""
+    if errors and kind.calls_model:
+        return None
+    analysis = kind.run(context)
+    return kind.read(analysis.stored(), analysis.images)
 
 
 def class_names(model: Any) -> list[Any] | None:
@@ -128,9 +156,8 @@ class Evaluation:
         stored = Cache(self.options.cache_dir, self.job, self.samples.digest) if self.options.cache_dir else None
         return Schedule(self.job, self.phases, stored, self.deadline or None).run()
 
-    def _population(self, gathered: Gathered) -> tuple[Population, np.ndarray | None]:
-        """The rows that have a prediction and a weight, and their positions if those are not all."""
-        samples, options, outcomes = self.samples, self.options, self.outcomes
+    def context(self, gathered: Gathered) -> Context:
+        samples, outcomes = self.samples, self.outcomes
         counted = np.ones(samples.size, dtype=bool) if samples.weights is None else samples.weights > 0
         if self.job and "predict" in self.phases:
             rows, found = gathered.rows("predict"), gathered.values(("scores",), "predict")
@@ -138,70 +165,40 @@ class Evaluation:
             if len(rows):
                 scores = np.zeros((samples.size, found.shape[1]), found.dtype)
                 scores[rows] = found
-                outcomes = predictions.with_logits(outcomes, scores, options)
-        population = Population(
-            outcomes, samples.weights, samples.clusters, self.favorable, options.min_group_size, options.seed
-        )
-        return (
-            (population, None) if counted.all() else (population.at(np.flatnonzero(counted)), np.flatnonzero(counted))
-        )
-
-    def results(self, gathered: Gathered) -> Results:
-        options, plan = self.options, self.plan
-        population, rows = self._population(gathered)
-        metrics, tables, subgroup = dict[str, float](), Tables(), None
-        if rows is None or len(rows):
-            metrics, tables, subgroup = groups.audited(
-                self.attributes, population, rows, self.samples, self.wanted, options
-            )
-        found: Row = {name: [] for name in _TABLES} | {"proxies": self.proxies}
-        results, skipped = Results({}, {}), plan.skipped
-        if self.job and plan.tasks:
-            summary = Summary(self.job, gathered, self.samples)
-            found |= {"summary": summary.table(), "poolings": summary.poolings()} | summary.totals()
-            found["heatmaps"], pictures = summary.heatmaps(self.outcomes, self.shown_classes)
-            found["explanation_groups"] = groups.explanations_by_group(summary, self.attributes, tables)
-            results, skipped = Results({}, summary.scores, pictures), skipped + summary.skipped
-            metrics |= summary.metrics
-        metrics = {options.metric_prefix + name: value for name, value in metrics.items()}
-        metrics |= {row["key"]: row["value"] for row in groups.with_keys(tables.fairness, options)}
-        found |= vars(tables) | {"skipped": skipped + tables.skipped, "subgroup": subgroup}
-        defined = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        return replace(
-            results, record=plain(self._heading(gathered, population.outcomes) | {"metrics": defined} | found)
+                outcomes = predictions.with_logits(outcomes, scores, self.options)
+        return Context(
+            options=self.options,
+            wanted=self.wanted,
+            plan=self.plan,
+            samples=samples,
+            attributes=self.attributes,
+            outcomes=outcomes,
+            counted=counted,
+            class_names=self.shown_classes,
+            favorable=self.favorable,
+            job=self.job,
+            summary=Summary(self.job, gathered, samples) if self.job and self.plan.tasks else None,
+            proxies=self.proxies,
+            deadline=self.deadline or None,
+            skipped=list(self.plan.skipped),
         )
 
-    def _heading(self, gathered: Gathered, outcomes: Outcomes) -> Row:
-        samples, plan = self.samples, self.plan
-        positive = Population(outcomes, None, None, self.favorable, 0, 0).positive
-        return {
-            "format_version": FORMAT_VERSION,
-            "partial": gathered.partial,
-            "notes": self.notes,
-            "data": {
-                "name": samples.name,
-                "digest": samples.digest,
-                "parts": samples.digests,
-                "rows": samples.size,
-                "columns": None if samples.frame is None else digest([f"{name!r}" for name in samples.frame]),
-                "explained": len(gathered.rows("main")),
-                "kind": self.subject.features.kind if self.subject else None,
-                "positive_class": outcomes.classes[positive] if outcomes.classes and positive is not None else None,
-            },
-            "versions": _versions(),
-            "options": redacted(self._resolved(), samples, self.attributes, self.subject),
-            "explainers": {
-                label: {"signed": explainer.method.signed, "control": label in plan.controls}
-                for label, explainer in plan.explainers.items()
-                if any(label == graded for graded, _ in plan.tasks)
-            },
-            "about": {
-                name: {
-                    field: getattr(metric, field) for field in ("category", "better", "question", "paper", "logs_gain")
-                }
-                for name, metric in plan.metrics.items()
-            },
-        }
+    def describe(self, context: Context, gathered: Gathered, why_partial: str | None) -> RunInfo:
+        samples, classes, positive = self.samples, context.outcomes.classes, context.audited[1].positive
+        data = DataInfo(
+            name=samples.name,
+            digest=samples.digest,
+            parts=samples.digests,
+            rows=samples.size,
+            columns=None if samples.frame is None else digest([f"{name!r}" for name in samples.frame]),
+            explained=len(gathered.rows("main")),
+            kind=self.subject.features.kind if self.subject else None,
+            positive_class=plain(classes[positive]) if classes and positive is not None else None,
+        )
+        options = plain(redacted(self._resolved(), samples, self.attributes, self.subject))
+        # An analysis that was interrupted and taken again may have listed a skip twice.
+        skipped = list({repr(row): row for row in context.skipped}.values())
+        return RunInfo(why_partial, list(self.notes), data, _versions(), options, skipped)
 
     def _resolved(self) -> Row:
         """Every option, with the explainers and the metrics spelled out."""

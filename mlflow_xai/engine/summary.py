@@ -6,8 +6,8 @@ import numpy as np
 
 from mlflow_xai.core import overlap
 from mlflow_xai.core.errors import Need, Skip
-from mlflow_xai.core.keys import key, safe
-from mlflow_xai.core.results import RANDOM, Picture, Row, Scores
+from mlflow_xai.core.keys import safe
+from mlflow_xai.core.results import RANDOM, Row, Scores
 from mlflow_xai.core.statistics import holm, oriented, verdict
 from mlflow_xai.data.outcomes import Outcomes
 from mlflow_xai.data.samples import Samples
@@ -19,8 +19,8 @@ from mlflow_xai.engine.schedule import Gathered
 class Summary:
     def __init__(self, job: Job, gathered: Gathered, samples: Samples) -> None:
         self.job, self.gathered, self.samples = job, gathered, samples
-        self.skipped: list[Row] = []
-        self.metrics: dict[str, float] = {}
+        self.pictures: dict[str, Any] = {}
+        """By file name, those that `heatmaps` has chosen."""
         self._views = {masks: self._view(masks) for masks in (False, True)}
         self.scores = {task: self.column(("score", *task), self._localises(task[1])) for task in job.plan.tasks}
 
@@ -46,8 +46,8 @@ class Summary:
         phases, order, _, who = self._views[masks]
         return who._replace(values=self.gathered.values(name, *phases)[order])
 
-    def table(self) -> list[Row]:
-        """The rows of `Results.summary`. It also fills in the metric keys."""
+    def table(self, skipped: list[Row]) -> list[Row]:
+        """The rows of `Results.summary`. Those with no value are added to `skipped`."""
         plan, rows = self.job.plan, []
         for (label, name), scores in self.scores.items():
             metric, found = plan.metrics[name], scores.mean(plan.metrics[name].bounds)
@@ -58,17 +58,14 @@ class Summary:
                 "median": np.median(defined) if found.n else np.nan,
             }
             row |= {"undefined": len(scores.values) - found.n, "why_undefined": self._why_undefined(label, name)}
-            self.metrics[key("xai", name, label)] = found.mean
             if label != RANDOM and (RANDOM, name) in self.scores:
                 paired = scores.less(self.scores[RANDOM, name]).mean()
                 row |= {"gain": oriented(paired.mean, metric.better), "p_value": paired.p_value}
-                if metric.logs_gain:
-                    self.metrics[key("xai", f"{name}_gain", label)] = row["gain"]
             if not found.n and label not in plan.controls:
                 reason = (
                     f"No sample has a value: {row['why_undefined']}." if row["undefined"] else "No sample was reached."
                 )
-                self.skipped.append(
+                skipped.append(
                     Skip(Need.DEFINED, reason, "Check the explainer, the masks and `time_budget`.").row(name, label)
                 )
             rows.append(row)
@@ -87,7 +84,7 @@ class Summary:
         causes = {"an all-zero or non-finite map": blank.sum(), other: (undefined & ~blank).sum()}
         return "; ".join(f"{count} with {cause}" for cause, count in causes.items() if count)
 
-    def totals(self) -> dict[str, list[Row]]:
+    def totals(self) -> tuple[list[Row], list[Row]]:
         """The mean removal curves, and a table's global importance."""
         found: dict[str, list[Row]] = {"curves": [], "importance": []}
         for (kind, label, *rest), total in self.gathered.totals().items():
@@ -100,7 +97,7 @@ class Summary:
                 found[kind] += [
                     {"explainer": label, "feature": name, "share": share} for name, share in zip(names, means)
                 ]
-        return found
+        return found["curves"], found["importance"]
 
     def poolings(self) -> list[Row]:
         if self.job.options.pooling != "all" or self.job.masks is None or not self.gathered.of("main"):
@@ -117,11 +114,11 @@ class Summary:
             for name, values in columns.items()
         ]
 
-    def heatmaps(self, outcomes: Outcomes, names: list[Any] | None) -> tuple[list[Row], dict[str, Any]]:
-        """The index of the heatmaps, and their pictures by file name. `names` are the classes as they are shown."""
+    def heatmaps(self, outcomes: Outcomes, names: list[Any] | None) -> list[Row]:
+        """The index of the heatmaps. `names` are the classes as they are shown."""
         job, kept = self.job, {row: found for done in self.gathered.batches for row, found in done.pictures.items()}
         if not kept:
-            return [], {}
+            return []
         lead = showcase.lead(job.plan)
         localised = self._localises(lead[1])
         gains = self.scores[lead].values * oriented(1, job.plan.metrics[lead[1]].better)
@@ -131,7 +128,7 @@ class Summary:
             for done in self.gathered.batches
             for row in done.pictures
         }
-        index, pictures = [], dict[str, list[Picture]]()
+        index = []
         for role in ("worst", "typical", "best"):
             for place, row in enumerate((row for row in roles if roles[row] == role), start=1):
                 sample = row if self.samples.ids is None else self.samples.ids[row]
@@ -141,5 +138,5 @@ class Summary:
                 if names and job.subject.model:
                     entry["explained"] = names[targets[row]]
                 index.append(entry | {"lead": lead})
-                pictures[entry["file"]] = kept[row]
-        return index, pictures
+                self.pictures[entry["file"]] = kept[row]
+        return index

@@ -37,11 +37,11 @@ class Population:
     favorable: int | None
     min_group_size: int
     seed: int
-    buckets: Buckets | None = None
+    buckets: Buckets
 
     def at(self, rows: np.ndarray) -> Population:
         weights, clusters = (None if part is None else part[rows] for part in (self.weights, self.clusters))
-        buckets = self.buckets and self.buckets.at(rows)
+        buckets = self.buckets.at(rows)
         return replace(self, outcomes=self.outcomes.at(rows), weights=weights, clusters=clusters, buckets=buckets)
 
     @property
@@ -164,7 +164,7 @@ class Audit:
         tables.groups += self._group_rows()
         if self.withheld:
             tables.groups.append(self.where | {"group": WITHHELD, "n": self.withheld, "small": True})
-        if self.rates and self.population.buckets:
+        if self.rates:
             tables.buckets.append({"attribute": self.where["attribute"]} | self._by_bucket(self.population.buckets))
 
     def _by_bucket(self, buckets: Buckets) -> Row:

@@ -56,7 +56,7 @@ def explanation_gaps(
 
 
 @dataclass(frozen=True)
-class Tells:
+class RevealingFeatures:
     """The features of a table that give an attribute away."""
 
     sensitive: list[int]
@@ -65,11 +65,13 @@ class Tells:
     """The others that best predict it, with Cramér's V."""
 
 
-def tells(attribute: Attribute, rows: np.ndarray, table: np.ndarray, features: Features) -> Tells:
+def revealing_features(
+    attribute: Attribute, rows: np.ndarray, table: np.ndarray, features: Features
+) -> RevealingFeatures:
     """From the (rows, columns) of some rows. A column that marks a withheld group would name it, so those are out."""
     shown = listed(attribute.codes)[rows]
     if not shown.any():
-        return Tells([], {})
+        return RevealingFeatures([], {})
     groups, table = attribute.at(rows[shown]).codes, table[shown]
     owners = np.arange(table.shape[1]) if features.owners is None else features.owners.cpu().numpy()
     sensitive, strength = [], {}
@@ -84,7 +86,7 @@ def tells(attribute: Attribute, rows: np.ndarray, table: np.ndarray, features: F
         elif min(counts.shape) > 1:
             strength[feature] = _cramers_v(counts)
     best = sorted((feature for feature in strength if strength[feature] > 0), key=lambda feature: -strength[feature])
-    return Tells(sensitive, {feature: strength[feature] for feature in best[:PROXIES]})
+    return RevealingFeatures(sensitive, {feature: strength[feature] for feature in best[:PROXIES]})
 
 
 def _levels(block: np.ndarray) -> np.ndarray:

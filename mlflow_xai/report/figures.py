@@ -13,10 +13,12 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 
+from mlflow_xai.analyses.explanation_quality import ExplanationQuality
+from mlflow_xai.analyses.fairness import Fairness
 from mlflow_xai.core.keys import safe
 from mlflow_xai.core.results import Results, Row
+from mlflow_xai.core.wording import number
 from mlflow_xai.report.style import GREY, INK, LIGHT, PALETTE, legible
-from mlflow_xai.report.wording import listed_groups, number
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -61,9 +63,9 @@ class Panel(NamedTuple):
 
 def draw(results: Results) -> dict[str, bytes]:
     """Each figure's file name to its PNG."""
-    record = results.record
+    quality = results[ExplanationQuality]
     with matplotlib.style.context(["default", _STYLE]):
-        figures = [*_scores(record), *_curves(record), *_importance(record), *_rates(record), *_slices(record)]
+        figures = [*_scores(quality), *_curves(quality), *_importance(quality), *_rates(results), *_slices(results)]
         return {f"{name}.png": png(figure) for name, figure in figures}
 
 
@@ -130,33 +132,31 @@ def _cells(row: Row | None, name: str, interval: str = "ci") -> Sequence[float |
     return _ABSENT if row is None else (row.get(name), row.get(f"{interval}_low"), row.get(f"{interval}_high"))
 
 
-def _colours(record: Row) -> dict[str, str]:
-    about = record["explainers"]
-    return {label: GREY if about[label]["control"] else PALETTE[n % len(PALETTE)] for n, label in enumerate(about)}
+def _colours(quality: ExplanationQuality) -> dict[str, str]:
+    about = quality.explainers
+    return {label: GREY if about[label].control else PALETTE[n % len(PALETTE)] for n, label in enumerate(about)}
 
 
-def _scores(record: Row) -> Iterator[tuple[str, Figure]]:
-    about, colours = record["about"], _colours(record)
-    for category in dict.fromkeys(about[row["metric"]]["category"] for row in record["summary"]):
-        rows = {
-            (r["metric"], r["explainer"]): r for r in record["summary"] if about[r["metric"]]["category"] == category
-        }
+def _scores(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
+    about, colours = quality.about, _colours(quality)
+    for category in dict.fromkeys(about[row["metric"]].category for row in quality.summary):
+        rows = {(r["metric"], r["explainer"]): r for r in quality.summary if about[r["metric"]].category == category}
         labels = [label for label in colours if any(label == graded for _, graded in rows)]
         panels = [
             Panel(
                 name,
                 [_cells(rows.get((name, label)), "mean") for label in labels],
-                f"{about[name]['better']} is better",
+                f"{about[name].better} is better",
             )
             for name in dict(list(rows))
         ]
-        named = [f"{label} (control)" if record["explainers"][label]["control"] else label for label in labels]
+        named = [f"{label} (control)" if quality.explainers[label].control else label for label in labels]
         title = f"{category.capitalize()}: means with 95% intervals"
         yield f"scores-{category}", bars(title, named, [colours[label] for label in labels], panels)
 
 
-def _curves(record: Row) -> Iterator[tuple[str, Figure]]:
-    metrics, colours = list(dict.fromkeys(curve["metric"] for curve in record["curves"])), _colours(record)
+def _curves(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
+    metrics, colours = list(dict.fromkeys(curve["metric"] for curve in quality.curves)), _colours(quality)
     if not metrics:
         return
     figure, all_axes = _grid("Removal curves", len(metrics), 0.5, 2.3, right=1.9)
@@ -166,13 +166,13 @@ def _curves(record: Row) -> Iterator[tuple[str, Figure]]:
     }
     lines = {}
     for axes, name in zip(all_axes, metrics):
-        for curve in (curve for curve in record["curves"] if curve["metric"] == name):
+        for curve in (curve for curve in quality.curves if curve["metric"] == name):
             label = curve["explainer"]
             (lines[label],) = axes.plot(
                 curve["shares"], curve["heights"], dashes[label], color=colours[label], linewidth=1.7
             )
         height = "share still predicted" if name.startswith("road") else "target's probability"
-        _heading(axes, name, f"{height}; {record['about'][name]['better']} is better")
+        _heading(axes, name, f"{height}; {quality.about[name].better} is better")
         axes.set(xlim=(0, 1), ylim=(-0.02, 1.02), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
         axes.tick_params(labelleft=all_axes[0].get_position().x0 == axes.get_position().x0)
         axes.set_xlabel(f"share of features {'put back' if name == 'insertion' else 'removed'}", labelpad=1, size=8)
@@ -183,21 +183,21 @@ def _curves(record: Row) -> Iterator[tuple[str, Figure]]:
     yield "removal-curves", figure
 
 
-def _importance(record: Row) -> Iterator[tuple[str, Figure]]:
+def _importance(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
     shares: dict[str, list[float | None]] = {}
-    for row in record["importance"]:
+    for row in quality.importance:
         shares.setdefault(row["explainer"], []).append(row["share"])
     if shares:
         top = np.argsort(-np.nansum(np.array(list(shares.values()), dtype=float), 0), kind="stable")[:_MOST_FEATURES]
-        names = [record["importance"][feature]["feature"] for feature in top]
+        names = [quality.importance[feature]["feature"] for feature in top]
         panels = [Panel(label, [(values[feature], None, None) for feature in top]) for label, values in shares.items()]
         yield "importance", bars("Global importance: mean share of the attribution", names, PALETTE[:1], panels)
 
 
-def _rates(record: Row) -> Iterator[tuple[str, Figure]]:
-    positive = record["data"]["positive_class"]
-    for attribute in dict.fromkeys(row["attribute"] for row in record["groups"] if "slice" not in row):
-        rows, _ = listed_groups(record, attribute)
+def _rates(results: Results) -> Iterator[tuple[str, Figure]]:
+    positive = results.run.data.positive_class
+    for attribute in results[Fairness].attributes:
+        rows, _ = results[Fairness].listed(attribute)
         rows = rows if len(rows) <= _MOST_GROUPS else sorted(rows, key=lambda row: -row["n"])[:_MOST_GROUPS]
         rates = [rate for rate in RATES if rows and rate in rows[0]][:6]
         panels = [Panel(rate, [_cells(row, rate, f"{rate}_ci") for row in rows]) for rate in rates]
@@ -210,8 +210,8 @@ def _rates(record: Row) -> Iterator[tuple[str, Figure]]:
             )
 
 
-def _slices(record: Row) -> Iterator[tuple[str, Figure]]:
-    sliced = [row for row in record["fairness"] if "slice" in row]
+def _slices(results: Results) -> Iterator[tuple[str, Figure]]:
+    sliced = [row for row in results[Fairness].fairness if "slice" in row]
     for attribute in dict.fromkeys(row["of"] for row in sliced):
         rows = {(row["metric"], row["slice"]): row for row in sliced if row["of"] == attribute}
         labels, metrics = list(dict.fromkeys(group for _, group in rows)), list(dict(list(rows)))
@@ -219,5 +219,5 @@ def _slices(record: Row) -> Iterator[tuple[str, Figure]]:
             Panel(name, [_cells(rows.get((name, group)), "value") for group in labels])
             for name in [name for name in _SLICED if name in metrics] or metrics[:4]
         ]
-        title = f"Gaps by {attribute} within each group of {record['options']['slice_by']}"
+        title = f"Gaps by {attribute} within each group of {results.run.options['slice_by']}"
         yield f"slices-{safe(attribute)}", bars(title, labels, PALETTE[:1], panels)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from mlflow_xai.analyses.fairness import Fairness
 from mlflow_xai.core.results import RANDOM, Results, Row
 from mlflow_xai.core.statistics import ALPHA, holm, oriented
 from mlflow_xai.fairness.withholding import FEWEST_ROWS
-from mlflow_xai.report.wording import chance, listed_groups, number, series
+from mlflow_xai.report.wording import chance, number, series
 
 _RATE_OF_GAP = {
     "disparate_impact": ("selection_rate", "gets the good outcome"),
@@ -113,7 +114,7 @@ def _taking_part(groups: list[Row], rate: str) -> list[Row]:
 
 def _groups(record: Row) -> Iterator[tuple[str, str]]:
     for attribute in dict.fromkeys(row["attribute"] for row in record["groups"] if "slice" not in row):
-        groups, withheld = listed_groups(record, attribute)
+        groups, withheld = Fairness.read(record, {}).listed(attribute)
         gaps = {
             row["metric"]: row
             for row in record["fairness"]
@@ -159,7 +160,9 @@ def _outcomes(attribute: str, groups: list[Row], gaps: dict[str, Row]) -> Iterat
 def clear_explanation_gaps(record: Row) -> list[Row]:
     """The gaps in explanation quality that are significant, allowing for their number."""
     rows = [
-        row for row in record["fairness"] if row["metric"].startswith("explanation_gap/") and row["p_value"] is not None
+        row
+        for row in record["explanation_gaps"]
+        if row["metric"].startswith("explanation_gap/") and row["p_value"] is not None
     ]
     corrected = holm([row["p_value"] for row in rows])
     return [row for row, p_value in zip(rows, corrected) if p_value < ALPHA and row["value"] > _ROUNDING]

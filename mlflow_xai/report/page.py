@@ -6,23 +6,23 @@ import io
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
+import pandas as pd
 import yaml
 from PIL import Image
 
+from mlflow_xai.analyses.explanation_gaps import ExplanationGaps
+from mlflow_xai.analyses.explanation_quality import ExplanationQuality
+from mlflow_xai.analyses.fairness import Fairness
+from mlflow_xai.analyses.performance import Performance
 from mlflow_xai.core.keys import safe
 from mlflow_xai.core.results import Results, Row
 from mlflow_xai.fairness.metrics import FAIRNESS
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD
 from mlflow_xai.report import figures, heatmaps, wording
-from mlflow_xai.report.findings import clear_explanation_gaps, findings
-from mlflow_xai.report.terminal import is_model_key
-from mlflow_xai.report.wording import listed_groups
-
-if TYPE_CHECKING:
-    from mlflow_xai.comparison import Comparison
+from mlflow_xai.report.findings import findings
 
 _LARGEST_PNG = 80_000
 _LONGEST_CONFIG = 20_000
@@ -68,85 +68,78 @@ def _embedded(png: bytes) -> str:
 
 def report(results: Results, drawn: Mapping[str, bytes] | None = None) -> str:
     """The report. `drawn` are its figures, if they are at hand."""
-    record = results.record
-    config = yaml.safe_dump(
-        {k: v for k, v in record["options"].items() if v not in (None, {}, [], "")},
-        sort_keys=False,
-        default_flow_style=None,
-        allow_unicode=True,
-    )
-    unsigned = [
-        label for label, about in record["explainers"].items() if about["signed"] is False and not about["control"]
-    ]
-    signed = any(about["signed"] for about in record["explainers"].values())
+    options, quality = results.run.options, results[ExplanationQuality]
+    given = {name: value for name, value in options.items() if value not in (None, {}, [], "")}
+    config = yaml.safe_dump(given, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    unsigned = [label for label in quality.graded if quality.explainers[label].signed is False]
+    signed = any(explainer.signed for explainer in quality.explainers.values())
     return (
         _templates()
         .get_template("report.html")
         .render(
-            record=record,
-            performance={
-                name.rpartition("/")[2]: v for name, v in results.metrics.items() if is_model_key(name, record)
-            },
+            run=results.run,
+            quality=quality,
+            performance=results[Performance].performance,
             findings=findings(results),
-            scores=_by_category(record),
-            unsigned=unsigned if signed and record["options"]["relevance"] == "signed" else [],
+            sections=[(section, each.images) for each in results.analyses if (section := each.section(results))],
+            scores=_by_category(quality),
+            unsigned=unsigned if signed and options["relevance"] == "signed" else [],
             figures=figures.draw(results) if drawn is None else drawn,
             heatmaps=heatmaps.draw(results),
-            attributes=_by_attribute(record),
+            attributes=_by_attribute(results[Fairness], results[ExplanationGaps]),
             questions={name: metric.question for name, metric in FAIRNESS.items()},
             redacted=bool(re.search(rf"\bsha256:|: {WITHHELD}\b", config)),
-            skips=wording.skips(record),
+            skips=wording.skips(results),
             config=config if len(config) < _LONGEST_CONFIG else "",
         )
     )
 
 
-def _by_category(record: Row) -> dict[str, dict[str, dict[str, Row]]]:
+def _by_category(quality: ExplanationQuality) -> dict[str, dict[str, dict[str, Row]]]:
     found: dict[str, dict[str, dict[str, Row]]] = {}
-    for row in record["summary"]:
-        category = found.setdefault(record["about"][row["metric"]]["category"], {})
+    for row in quality.summary:
+        category = found.setdefault(quality.about[row["metric"]].category, {})
         category.setdefault(row["metric"], {})[row["explainer"]] = row
     return found
 
 
-def _by_attribute(record: Row) -> dict[str, Row]:
+def _by_attribute(fairness: Fairness, explained: ExplanationGaps) -> dict[str, Row]:
     found: dict[str, Row] = {}
-    clear = clear_explanation_gaps(record)
-    for name in dict.fromkeys(row["attribute"] for row in record["groups"] if "slice" not in row):
-        groups, withheld = listed_groups(record, name)
-        rows, columns = [row for row in record["fairness"] if row["attribute"] == name], groups[0] if groups else {}
-        # Format version 1 did not store whom its signed gaps are against.
-        privileged = record["options"]["privileged"].get(name) if "counts" in record and len(groups) == 2 else None
+    clear = explained.clear()
+    for name in fairness.attributes:
+        groups, withheld = fairness.listed(name)
+        gaps, columns = [row for row in fairness.fairness if row["attribute"] == name], groups[0] if groups else {}
+        rows = [row for row in explained.explanation_gaps if row["attribute"] == name]
         found[name] = {
             "groups": groups,
             "withheld": withheld,
-            "against": next((row["against"] for row in rows if "against" in row), privileged),
+            "against": next((row["against"] for row in gaps if "against" in row), None),
             "rates": [rate for rate in (*figures.RATES, "calibration_error") if rate in columns],
             "recalls": [
                 column
                 for column in columns
                 if column.startswith("recall_") and f"{column}_ci_low" in columns and not column.endswith("_gap")
             ],
-            "gaps": [row for row in rows if "/" not in row["metric"]],
+            "gaps": gaps,
             "explanation_gaps": [
                 row | {"clear": row in clear} for row in rows if row["metric"].startswith("explanation_gap/")
             ],
             "shares": [row for row in rows if row["metric"].startswith(("sensitive_share/", "proxy_share/"))],
-            "tells": next((row for row in record["proxies"] if row["attribute"] == name), None),
+            "columns": next((row for row in explained.proxies if row["attribute"] == name), None),
         }
     return found
 
 
-def comparison(compared: Comparison) -> str:
-    shown = [{entry["sample"]: entry for entry in results.record["heatmaps"]} for _, _, results in compared.runs]
-    images = [heatmaps.draw(results) for _, _, results in compared.runs]
+def comparison(runs: list[tuple[str, str, Results]], changes: pd.DataFrame) -> str:
+    shown = [{entry["sample"]: entry for entry in results[ExplanationQuality].heatmaps} for _, _, results in runs]
+    images = [heatmaps.draw(results) for _, _, results in runs]
     shared = {
         sample: [drawn[entries[sample]["file"]] for entries, drawn in zip(shown, images)]
         for sample in shown[0]
         if all(sample in entries for entries in shown)
     }
-    rows = compared.table.to_dict("records")
-    return _templates().get_template("comparison.html").render(runs=compared.runs, rows=rows, shared=shared)
+    rows = changes.to_dict("records")
+    return _templates().get_template("comparison.html").render(runs=runs, rows=rows, shared=shared)
 
 
 def framed(page: str) -> str:

@@ -1,13 +1,15 @@
 """Results and comparisons as short tables of text."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+import pandas as pd
+
+from mlflow_xai.analyses.explanation_quality import ExplanationQuality
+from mlflow_xai.analyses.fairness import Fairness
+from mlflow_xai.analyses.performance import Performance
 from mlflow_xai.core.results import Results
-from mlflow_xai.report.wording import chance, number, shortened, skips, span
-
-if TYPE_CHECKING:
-    from mlflow_xai.comparison import Comparison
+from mlflow_xai.core.wording import number
+from mlflow_xai.report.wording import chance, shortened, skips, span
 
 _MARKS = {"better": " +", "no better": " =", "worse": " -"}
 _MOST_FAIRNESS_ROWS = 30
@@ -20,31 +22,29 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 
 def table(results: Results) -> str:
-    record, data = results.record, results.record["data"]
-    scores = [
-        f"{name.rpartition('/')[2]} {number(v)}" for name, v in results.metrics.items() if is_model_key(name, record)
-    ]
-    explained = [f"{data['explained']:,} explained"] if record["summary"] else []
-    blocks = [", ".join([f"xai: {data['rows']:,} rows", *explained, *scores])]
+    quality, data = results[ExplanationQuality], results.run.data
+    scores = [f"{name} {number(figure.value)}" for name, figure in results[Performance].performance.items()]
+    explained = [f"{data.explained:,} explained"] if quality.summary else []
+    blocks = [", ".join([f"xai: {data.rows:,} rows", *explained, *scores])]
     if results.partial:
         blocks.append(f"Partial result. {results.partial}")
-    if record["summary"]:
+    if quality.summary:
         cells = {
             (row["metric"], row["explainer"]): number(row["mean"]) + _MARKS.get(row["verdict"], "")
-            for row in record["summary"]
+            for row in quality.summary
         }
-        labels = list(record["explainers"])
+        labels = list(quality.explainers)
         rows = [
-            [name, record["about"][name]["better"], *(cells.get((name, label), "") for label in labels)]
-            for name in dict.fromkeys(row["metric"] for row in record["summary"])
+            [name, quality.about[name].better, *(cells.get((name, label), "") for label in labels)]
+            for name in dict.fromkeys(row["metric"] for row in quality.summary)
         ]
         legend = (
             "\nAgainst a random map: + better, = no better, - worse."
-            if any(r["verdict"] for r in record["summary"])
+            if any(r["verdict"] for r in quality.summary)
             else ""
         )
         blocks.append(aligned([["metric", "better", *labels], *rows]) + legend)
-    gaps = [row for row in record["fairness"] if "slice" not in row and "/" not in row["metric"]]
+    gaps = [row for row in results[Fairness].fairness if "slice" not in row]
     if gaps:
         rows = [
             [r["attribute"], r["metric"], number(r["value"]), span(r["ci_low"], r["ci_high"]), chance(r["p_value"])]
@@ -54,19 +54,15 @@ def table(results: Results) -> str:
         blocks.append(
             aligned([["attribute", "fairness", "value", "95% interval", ""], *rows[:_MOST_FAIRNESS_ROWS]]) + more
         )
-    if record["skipped"]:
+    if results.run.skipped:
         blocks.append(
-            "\n".join(f"Skipped {shortened(s['what'], 400)}: {s['reason']} {s['remedy']}" for s in skips(record))
+            "\n".join(f"Skipped {shortened(s['what'], 400)}: {s['reason']} {s['remedy']}" for s in skips(results))
         )
     return "\n\n".join(blocks)
 
 
-def is_model_key(name: str, record: dict) -> bool:
-    return name.startswith(f"{record['options']['metric_prefix']}model/")
-
-
-def differences(comparison: Comparison) -> str:
-    (_, first, _), *others = comparison.runs
+def differences(runs: list[tuple[str, str, Results]], changes: pd.DataFrame) -> str:
+    (_, first, _), *others = runs
     blocks = []
     for run, name, results in others:
         rows = [
@@ -79,7 +75,7 @@ def differences(comparison: Comparison) -> str:
                 chance(r.p_value),
                 r.verdict,
             ]
-            for r in comparison.table[comparison.table["run"] == run].itertuples()
+            for r in changes[changes["run"] == run].itertuples()
         ]
         header = ["key", "before", "after", "difference", "95% interval", "", ""]
         partial = f" (partial: {results.partial})" if results.partial else ""

@@ -20,8 +20,8 @@ from mlflow.models.evaluation.artifacts import ImageEvaluationArtifact, JsonEval
 from mlflow_xai import storage
 from mlflow_xai.core.errors import InputError
 from mlflow_xai.core.keys import safe
-from mlflow_xai.core.results import Results
 from mlflow_xai.rescue import rescuing
+from mlflow_xai.results import Results
 from mlflow_xai.tracking import store
 
 _logger = logging.getLogger("mlflow_xai")
@@ -116,7 +116,7 @@ def log_ground_truth(
 
 
 def _log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> dict[str, Any]:
-    client, options = MlflowClient(), results.record["options"]
+    client, options = MlflowClient(), results.run.options
     writing = partial(store.using, writing=True, patient=True)
     with writing():
         run = client.get_run(run_id)
@@ -151,7 +151,7 @@ def _log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> d
 
 def _free_folder(run: Any, prefix: str, step: int | None) -> str:
     name = "-".join([*([safe(prefix.rstrip("_/-. "))] if prefix else []), *([] if step is None else [f"step-{step}"])])
-    name = f"{name}-evaluation" if name in ("heatmaps", "figures") or "." in name else name
+    name = f"{name}-evaluation" if name in (storage.HEATMAPS, storage.FIGURES) or "." in name else name
     first = f"{ROOT}/{name}" if name else ROOT
     later = (f"{ROOT}/{name or 'evaluation'}-{number}" for number in itertools.count(2))
     taken = {folder.casefold() for folder in evaluations(run)}

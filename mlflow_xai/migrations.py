@@ -1,0 +1,49 @@
+"""Brings the `summary.json` of an earlier format version up to the present one."""
+
+import numpy as np
+
+from mlflow_xai.core.errors import InputError
+from mlflow_xai.core.results import FORMAT_VERSION, Row
+from mlflow_xai.core.statistics import wilson
+from mlflow_xai.fairness.metrics import FAIRNESS, THEIL
+
+
+def migrated(record: Row) -> Row:
+    if record["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"These results have format version {record['format_version']}, and this mlflow-xai reads up to "
+            f"{FORMAT_VERSION}. Upgrade mlflow-xai."
+        )
+    for step in (_from_version_1,)[record["format_version"] - 1 :]:
+        record = step(record)
+    return record
+
+
+def _from_version_1(record: Row) -> Row:
+    options, prefix = record["options"], f"{record['options']['metric_prefix']}model/"
+    figures = {name.removeprefix(prefix): value for name, value in record["metrics"].items() if name.startswith(prefix)}
+    signed = {row["attribute"]: row["groups"][row["pair"][1]] for row in record["counts"] if row["pair"]}
+    gaps = [row for row in record["fairness"] if "/" not in row["metric"]]
+    for row in gaps:
+        pair = sum(group["attribute"] == row["attribute"] for group in record["groups"]) == 2
+        against = signed.get(row["attribute"], options["privileged"].get(row["attribute"]) if pair else None)
+        if against is not None and (metric := FAIRNESS.get(row["metric"])) and metric.signed and row["metric"] != THEIL:
+            row["against"] = str(against)
+    return record | {
+        "data": record["data"] | {"columns": options["inputs"]},
+        "performance": {name: _with_interval(record, name, value) for name, value in figures.items()},
+        "fairness": gaps,
+        "images": {},
+        "explanation_gaps": [row for row in record["fairness"] if "/" in row["metric"]],
+    }
+
+
+def _with_interval(record: Row, metric: str, value: float) -> Row:
+    """Balanced accuracy and ROC AUC are at least as sure as a rate in the rarer class."""
+    rows = 0 if {"weights", "clusters"} & record["data"]["parts"].keys() else record["data"]["rows"]
+    sizes = [rows * (metric == "accuracy")]
+    for counts in record["counts"][:1]:
+        weights, variances = (np.sum(counts[name], axis=0) for name in ("weights", "variances"))
+        parts = [slice(None)] if metric == "accuracy" else [[0, 1, 4], [2, 3]]
+        sizes = [weights[cells].sum() ** 2 / (variances[cells].sum() or 1) for cells in parts]
+    return dict(zip(("value", "ci_low", "ci_high"), (value, *(wilson(value, min(sizes)) if min(sizes) else ()))))
