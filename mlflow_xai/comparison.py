@@ -124,7 +124,9 @@ def _other_columns(first: Results, other: Results) -> bool:
 
 
 def _unprefixed(results: Results) -> dict[str, float]:
-    return {name.removeprefix(results.run.metric_prefix): value for name, value in results.metrics.items()}
+    """Without the headline keys, which only sum up the others."""
+    found = {name.removeprefix(results.run.metric_prefix): value for name, value in results.metrics.items()}
+    return {name: value for name, value in found.items() if not name.startswith("xai/headline/")}
 
 
 def _rows(first: Results, other: Results) -> Iterator[Row]:
@@ -200,7 +202,7 @@ def _audits(first: Results, other: Results, explained: bool) -> Iterator[tuple[s
         if (metric := judged_as(row["metric"])) and (explained or "/" not in row["metric"]):
             by_attribute.setdefault(row["attribute"], {})[name] = metric
     for attribute, metrics in by_attribute.items():
-        old, new = (Redrawn(BucketMeans.read(row)) if (row := run.get(attribute)) else None for run in stored)
+        old, new = (Redrawn(BucketMeans.read(means)) if (means := run.get(attribute)) else None for run in stored)
         for name, metric in metrics.items():
             change = paired(metric, old, new) if old and new and name in after else None
             if change is None and name in before and name in after:

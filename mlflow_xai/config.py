@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from mlflow_xai.core.errors import InputError, unknown, without_passwords
+from mlflow_xai.core.findings import TOPICS
 from mlflow_xai.core.overlap import DEFAULT_POOLING, POOLINGS
 
 _NAMING = {"classes", "target", "favorable_label", "privileged", "features", "categorical", "output", "metric_prefix"}
 _NAMING |= {"inputs", "targets", "predictions", "masks", "sensitive", "weights", "clusters", "ids"}
-_NAMING |= {"intersect", "slice_by"}
+_NAMING |= {"intersect", "slice_by", "accept"}
 """The options that hold names of classes, groups or columns."""
 
 
@@ -60,6 +61,27 @@ def _by_name(value: Any) -> Any:
             if merged.setdefault(name, given) is not given and merged[name] != given:
                 raise ValueError(f"{name!r} is given twice; give each its own label")
     return merged
+
+
+def _accepted(value: Any) -> list[dict[str, Any]]:
+    """Topics mapped to their subjects, pairs of both, or rows of the findings, as one list of such rows."""
+    value = value.to_dict("records") if hasattr(value, "columns") else value
+    pairs = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, Mapping) and {"topic", "subject"} <= item.keys():
+            pairs.append((item["topic"], item["subject"]))
+        elif isinstance(item, Mapping) and "topic" not in item:
+            pairs += [(topic, subject) for topic, subjects in item.items() for subject in _listed(subjects) or [None]]
+        elif isinstance(item, list | tuple) and len(item) == 2:
+            pairs.append((item[0], item[1]))
+        elif isinstance(item, str) and ":" in item:
+            pairs.append((item.partition(":")[0].strip(), item.partition(":")[2].strip()))
+        else:
+            raise ValueError("give each finding's topic and subject, as in {'fairness': ['sex=f']}")
+    for topic, _ in pairs:
+        if topic not in TOPICS:
+            raise unknown("topic", topic, TOPICS)
+    return [{"topic": topic, "subject": subject} for topic, subject in pairs]
 
 
 def by_column(baseline: Any) -> Any:
@@ -123,6 +145,7 @@ class Options(_Strict):
     bins: dict[str, Numbers] = {}
     intersect: list[Names] = []
     slice_by: str | None = None
+    accept: Annotated[list[dict[str, str]], BeforeValidator(_accepted)] = []
 
     seed: int = Field(default=0, ge=0)
     batch_size: int | None = Field(default=None, ge=1)

@@ -39,6 +39,12 @@ class Results(results.Results):
         return [*super().__dir__(), *(name for analysis in self.analyses for name, _ in analysis.tables)]
 
     @property
+    def findings(self) -> pd.DataFrame:
+        """What the run found, worst first: `topic`, `level`, `subject`, `claim` and `evidence`."""
+        columns = ["topic", "level", "subject", "claim", "evidence"]
+        return pd.DataFrame([vars(finding) for finding in self.ranked_findings], columns=columns)
+
+    @property
     def fairness(self) -> pd.DataFrame:
         """Each attribute's gaps, with 95% intervals and p-values."""
         rows = self[Fairness].fairness + self[ExplanationGaps].explanation_gaps

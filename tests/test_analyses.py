@@ -86,6 +86,7 @@ def test_a_migrated_run_derives_the_keys_that_it_logged_and_can_be_stored_again(
     assert mlflow_xai.load(tmp_path).record == old.record
     derived = {name: value for analysis in old.analyses for name, value in analysis.metrics(old).items()}
     assert {name: value for name, value in derived.items() if value is not None} == old.metrics
+    assert set(old.findings["topic"]) == {"fairness", "performance", "explainer", "explanation_gap"}
 
 
 def test_a_stored_run_opens_without_torch():

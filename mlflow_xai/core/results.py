@@ -3,8 +3,8 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -12,12 +12,14 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
+from mlflow_xai.core.findings import Finding
 from mlflow_xai.core.statistics import Mean, mean_of
 
 if TYPE_CHECKING:
     from mlflow_xai.engine.context import Context
 
 FORMAT_VERSION = 2
+PROBLEMS = "xai/headline/problems"
 RANDOM = "random"
 """The name of the control that explainers must beat."""
 type Row = dict[str, Any]
@@ -124,6 +126,10 @@ class Analysis:
         """Its keys, without `metric_prefix`. None is undefined."""
         return {}
 
+    def findings(self, results: Results) -> Iterable[Finding]:
+        """Derived from what is stored, so that old runs get them too. What was not checked is a finding as well."""
+        return ()
+
     def section(self, results: Results) -> Section | None:
         return None
 
@@ -157,7 +163,24 @@ class Results:
         if self.logged is not None:
             return dict(self.logged)
         found = {name: value for analysis in self.analyses for name, value in analysis.metrics(self).items()}
+        levels = [finding.level for finding in self.ranked_findings]
+        # A run that was cut short, or checked nothing, must not pass a gate on the count.
+        if not self.partial and set(levels) - {"unchecked"}:
+            found[PROBLEMS] = float(levels.count("problem"))
         return {self.run.metric_prefix + name: value for name, value in found.items() if value is not None}
+
+    @cached_property
+    def ranked_findings(self) -> list[Finding]:
+        """All analyses' findings, worst first. A problem that `accept` lists is ok, and says that it was accepted."""
+        accepted = {(entry["topic"], entry["subject"]) for entry in self.run.options.get("accept", ())}
+        found = [
+            replace(finding, level="ok", evidence=f"Listed in `accept`. {finding.evidence}", accepted=True)
+            if finding.level == "problem" and (finding.topic, finding.subject) in accepted
+            else finding
+            for analysis in self.analyses
+            for finding in analysis.findings(self)
+        ]
+        return sorted(found, key=Finding.rank)
 
     @property
     def partial(self) -> str | None:
@@ -172,7 +195,7 @@ class Results:
         return record | {name: value for each in self.analyses for name, value in each.stored().items()}
 
 
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def typed[T](kind: type[T], record: Row) -> T:

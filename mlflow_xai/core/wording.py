@@ -17,3 +17,8 @@ def series(names: Iterable[object], most: int = 8) -> str:
     words = list(map(str, names))
     words = [*words[:most], f"{len(words) - most} more"] if len(words) > most + 1 else words
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def percent(share: float) -> str:
+    """With a decimal only where a whole number would hide much of it."""
+    return "undefined" if math.isnan(share) else f"{share:.1%}" if 0 < abs(share) < 0.0995 else f"{share + 0:.0%}"

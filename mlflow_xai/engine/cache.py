@@ -23,6 +23,7 @@ from mlflow_xai.engine.plan import trial
 
 _logger = logging.getLogger("mlflow_xai")
 HARMLESS = {
+    "accept",
     "batch_size",
     "device",
     "progress",

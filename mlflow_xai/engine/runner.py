@@ -176,7 +176,7 @@ class Evaluation:
             counted=counted,
             class_names=self.shown_classes,
             favorable=self.favorable,
-            job=self.job,
+            job=self.job or None,
             summary=Summary(self.job, gathered, samples) if self.job and self.plan.tasks else None,
             proxies=self.proxies,
             deadline=self.deadline or None,

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from mlflow_xai.core.results import Row
+from mlflow_xai.core.statistics import ALPHA
 from mlflow_xai.fairness.resampling import divide
 
 MOST_BUCKETS = 100
@@ -55,6 +57,13 @@ class BucketMeans:
     sets_gaps: dict[str, np.ndarray]
     """For each rate, the groups that take part in its gaps."""
     pair: tuple[int, int] | None
+
+    def estimate(self, column: str) -> tuple[float, float, float]:
+        """The first group's mean in that column, and the ends of its 95% interval."""
+        place, units = self.columns.index(column), self.units[0]
+        error = np.linalg.norm(self.deviations[:, 0, place]) * np.sqrt(units / (units - 1)) if units > 1.5 else np.nan
+        value, reach = self.values[0, place], special.stdtrit(units - 1, 1 - ALPHA / 2) * error
+        return value, value - reach, value + reach
 
     def stored(self) -> Row:
         packed = base64.b64encode(zlib.compress(self.deviations.astype("<f4").tobytes()))

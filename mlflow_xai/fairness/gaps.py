@@ -67,6 +67,11 @@ def gap(form: Form, estimates: Sequence[Estimate], chosen: Sequence[np.ndarray],
         low, high = interval(value, statistic(form, draws, pair))
     elif form == "ratio":
         high, low = np.exp(-_largest_gap([np.log(draws[0].clip(min=1e-12))]))
+        tail = ALPHA / (len(values[0]) * (len(values[0]) - 1))
+        if value == 0 and tail > 1 / len(draws[0]):
+            # The logarithm of a rate of zero has so long a tail below that the bound above would say nothing.
+            ratios = divide(draws[0][:, values[0].argmin()], draws[0][:, values[0].argmax()])
+            high = np.fmin(high, np.quantile(ratios, 1 - tail))
     else:
         low, high = _largest_gap(draws)
     observed, chance = statistic(form, values, None), statistic(form, nulls, None)

@@ -10,6 +10,8 @@ from mlflow_xai.fairness.resampling import Estimate, Rows, divide
 
 type Measured = tuple[dict[str, Estimate], dict[str, np.ndarray]]
 """Rates by group, and each row's values of which they are the means."""
+OVER_GUESS = "over_guess"
+"""The column with the gain over always guessing the commonest class, or the mean."""
 _CALIBRATION_BINS = 10
 
 
@@ -24,7 +26,15 @@ def overall(
         squares = (predicted - truth) ** 2
         sums = {"squared_error": buckets.sums(0, 1, squares if weights is None else weights * squares)}
         rmse = float(np.sqrt(np.average(squares, weights=weights)))
-        return {"rmse": rmse}, buckets.means([], buckets.sums(0, 1, weights), sums)
+        sizes, spread = buckets.sums(0, 1, weights), (truth - np.average(truth, weights=weights)) ** 2
+        if np.ptp(truth):
+            # R², with the spread that a ratio of two means has.
+            variance = np.average(spread, weights=weights)
+            pulls = (spread * rmse**2 / variance - squares) / variance
+            sums[OVER_GUESS] = sizes * (1 - rmse**2 / variance) + buckets.sums(
+                0, 1, pulls if weights is None else weights * pulls
+            )
+        return {"rmse": rmse}, buckets.means([], sizes, sums)
     table = buckets.sums(2 * truth + (truth == predicted), 2 * len(outcomes.classes), weights)
     table = table.reshape(buckets.count, -1, 2)
     present = np.flatnonzero(table.sum((0, 2)))
@@ -33,6 +43,8 @@ def overall(
     pulls = ((right - rows * recall) / rows.sum(0)).mean(1, keepdims=True) * sizes.sum()
     found = {"accuracy": right.sum() / rows.sum(), "balanced_accuracy": recall.mean()}
     sums = {"accuracy": right.sum(1, keepdims=True), "balanced_accuracy": sizes * recall.mean() + pulls}
+    if len(present) > 1:
+        sums[OVER_GUESS] = sums["accuracy"] - rows[:, [rows.sum(0).argmax()]]
     if outcomes.logits is not None and len(present) > 1:
         weights = np.ones(len(truth)) if weights is None else weights
         against_rest = (present[1:] if len(outcomes.classes) == 2 else present).tolist()

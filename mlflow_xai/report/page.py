@@ -22,7 +22,6 @@ from mlflow_xai.core.results import Results, Row
 from mlflow_xai.fairness.metrics import FAIRNESS
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD
 from mlflow_xai.report import figures, heatmaps, wording
-from mlflow_xai.report.findings import findings
 
 _LARGEST_PNG = 80_000
 _LONGEST_CONFIG = 20_000
@@ -80,7 +79,7 @@ def report(results: Results, drawn: Mapping[str, bytes] | None = None) -> str:
             run=results.run,
             quality=quality,
             performance=results[Performance].performance,
-            findings=findings(results),
+            findings=results.ranked_findings,
             sections=[(section, each.images) for each in results.analyses if (section := each.section(results))],
             scores=_by_category(quality),
             unsigned=unsigned if signed and options["relevance"] == "signed" else [],

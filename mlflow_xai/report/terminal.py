@@ -1,5 +1,6 @@
 """Results and comparisons as short tables of text."""
 
+import textwrap
 from collections.abc import Sequence
 
 import pandas as pd
@@ -7,6 +8,7 @@ import pandas as pd
 from mlflow_xai.analyses.explanation_quality import ExplanationQuality
 from mlflow_xai.analyses.fairness import Fairness
 from mlflow_xai.analyses.performance import Performance
+from mlflow_xai.core.findings import Finding
 from mlflow_xai.core.results import Results
 from mlflow_xai.core.wording import number
 from mlflow_xai.report.wording import chance, shortened, skips, span
@@ -21,6 +23,19 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def _finding(finding: Finding) -> str:
+    """With its evidence where the reader has something to do."""
+    text = f"{finding.claim} [{finding.topic}: {finding.subject}]"
+    text += f" {finding.evidence}" if finding.level != "ok" else ""
+    return textwrap.fill(
+        shortened(text, 2000),
+        120,
+        initial_indent=f"{finding.label.upper():11}",
+        subsequent_indent=" " * 11,
+        break_on_hyphens=False,
+    )
+
+
 def table(results: Results) -> str:
     quality, data = results[ExplanationQuality], results.run.data
     scores = [f"{name} {number(figure.value)}" for name, figure in results[Performance].performance.items()]
@@ -28,6 +43,7 @@ def table(results: Results) -> str:
     blocks = [", ".join([f"xai: {data.rows:,} rows", *explained, *scores])]
     if results.partial:
         blocks.append(f"Partial result. {results.partial}")
+    blocks.append("\n".join(map(_finding, results.ranked_findings)))
     if quality.summary:
         cells = {
             (row["metric"], row["explainer"]): number(row["mean"]) + _MARKS.get(row["verdict"], "")

@@ -201,9 +201,10 @@ def test_order_names_and_repeats_for_weights_change_nothing(seed):
     expected = audit(truth, guess, groups, weights, favorable_label=1).metrics
     repeated = np.repeat(order, weights[order])
     renamed = pd.Series(groups).map({"a": 9, "b": -1.5, "c": 0})
-    assert audit(truth[repeated], guess[repeated], renamed[repeated], favorable_label=1).metrics == pytest.approx(
-        expected
-    )
+    found = audit(truth[repeated], guess[repeated], renamed[repeated], favorable_label=1).metrics
+    # Repeats are more observations than weights are, so they can make a gap clear.
+    del expected["xai/headline/problems"], found["xai/headline/problems"]
+    assert found == pytest.approx(expected)
 
 
 def test_bins_lose_no_row_and_crossings_and_slices_equal_audits_by_hand():

@@ -12,7 +12,6 @@ from PIL import Image
 import mlflow_xai
 from mlflow_xai import storage
 from mlflow_xai.report import page
-from mlflow_xai.report.findings import findings
 from mlflow_xai.report.style import legible
 from tests import zoo
 
@@ -55,34 +54,15 @@ def test_users_names_stay_text_in_pages_plots_keys_and_file_names(store, tmp_pat
     assert legible("性别")[0] != legible("年龄")[0]
 
 
-def claims(results):
-    return [claim for claim, _ in findings(results)]
-
-
-@pytest.mark.parametrize(
-    ("inside", "claim"), [(True, "The model looks at the object."), (False, "The model does not look")]
-)
-def test_the_report_opens_with_whom_to_trust_and_where_the_model_looks(inside, claim):
-    mask, x = np.arange(24) < 6, zoo.normal(60, 24)
-    weights = zoo.normal(24, seed=1) * (mask == inside)
-    maps = {"noise": zoo.normal(60, 24, seed=2), "true": (x - x.mean(0)) * weights}
-    found = claims(
-        zoo.evaluate(
-            zoo.linear(weights), mlflow_xai.dataset(x, masks=np.tile(mask, (60, 1)), attributions=maps), target=1
-        )
-    )
-    assert found[:2] == ["For this model, trust true most.", "noise is no better than random."]
-    assert found[2].startswith(claim)
-
-
-def test_the_report_names_the_worst_served_group_and_the_small_ones():
-    groups, truth = np.repeat(["a", "b", "few"], [200, 200, 6]), np.arange(406) % 2
-    data = mlflow_xai.dataset(
-        targets=truth, predictions=truth ^ (np.abs(np.arange(406) - 365) < 35), sensitive={"g": groups}
-    )
-    claim, detail = findings(zoo.evaluate(None, data))[0]
-    assert claim == "By g, “b” is served worst of the groups that are compared."
-    assert re.search("unlikely to be chance.*Left out as too small: few", detail)
+def test_the_page_and_the_terminal_show_the_one_list_of_findings():
+    groups, truth = np.repeat(["a", "b"], 200), np.arange(400) % 2
+    data = mlflow_xai.dataset(targets=truth, predictions=truth * (groups == "a"), sensitive={"g": groups})
+    for accept in ([], {"fairness": "g=b"}):
+        results = zoo.evaluate(None, data, favorable_label=1, accept=accept)
+        for text in (Tags(page.report(results)).text, " ".join(repr(results).split())):
+            places = [text.index(claim) for claim in results.findings["claim"]]
+            assert places == sorted(places)
+            assert ("accepted by g" in text.lower()) == bool(accept)
 
 
 @pytest.mark.parametrize("text", ["{% if row.clear %}{% endif %}", "{{ row['values'] }}", "{{ row.misspelled }}"])
@@ -108,14 +88,16 @@ def test_the_pages_sentences_on_groups_agree_with_its_tables(size, approved):
     data = mlflow_xai.dataset(targets=np.ones_like(guess), predictions=guess, sensitive={"g": groups})
     results = zoo.evaluate(None, data, favorable_label=1)
     text, gaps = Tags(page.report(results)).text, results.fairness.set_index("metric")
-    (rule,), rates = re.findall(r"the four-fifths rule is ([^.]*)", text), results.groups.set_index("group")
+    (rule,), rates = re.findall(r"four-fifths rule: ([a-z ]*)", text), results.groups.set_index("group")
     assert rule == gaps.loc["disparate_impact", "four_fifths"]
     assert (rule == "met") == (size == 0 or (size, approved) == (400, 0.8))
-    low, high = re.search(r"“(\w)” gets the good outcome \d+% of the time, and “(\w)”", text).groups()
-    ratio = rates.loc[low, "selection_rate"] / rates.loc[high, "selection_rate"]
-    assert ratio == pytest.approx(gaps.loc["disparate_impact", "value"])
-    worst = re.search(r"(?:Its accuracy is|It is) ([\d.]+\d)", text)[1]
-    assert float(worst) == pytest.approx(gaps.loc["worst_group_accuracy", "value"], abs=1e-3)
+    (finding,) = results.findings.query("topic == 'fairness'").itertuples()
+    assert (finding.level == "ok", finding.level == "problem") == (rule == "met", rule == "not met")
+    shown = re.findall(r"([\d.]+)% for “(\w)” \(([\d,]+) rows", text)
+    assert len(shown) >= 2
+    for rate, group, rows in shown:
+        assert float(rate) / 100 == pytest.approx(rates.loc[group, "selection_rate"], abs=0.005)
+        assert rows == f"{rates.loc[group, 'n']:,}"
 
 
 def test_a_report_of_large_noisy_images_stays_under_5_mb():
