@@ -117,6 +117,7 @@ def test_a_model_that_finds_a_rare_class_is_ok_and_a_few_rows_are_unclear():
     signal = zoo.normal(2000)
     assert levels("performance", audit(signal > 1, signal > 2)) == {"model": "ok"}
     assert levels("performance", audit(signal[:12] > 0, TRUTH[:12], SEX[:12])) == {"model": "unclear"}
+    assert levels("performance", audit(1 - TRUTH[:6], TRUTH[:6], SEX[:6])) == {"model": "unclear"}
 
 
 def test_the_gain_over_a_guess_has_the_interval_of_a_paired_test():

@@ -14,6 +14,8 @@ from mlflow_xai.core.wording import number, percent
 if TYPE_CHECKING:
     from mlflow_xai.engine.context import Context
 
+_FEWEST_ROWS = 10
+"""With fewer, the intervals do not hold."""
 _GAIN = 0.1
 """The gain over a guess that matters, in balanced accuracy or in R²."""
 
@@ -103,6 +105,8 @@ class Performance(Analysis):
             guess, order = "the mean", "columns, and their scale"
             evidence = f"On {rows:,} rows its R² is {number(gain)} (95% interval {number(low)} to {number(high)})."
         level: Level
+        if rows < _FEWEST_ROWS:
+            low = high = lead_low = lead_high = math.nan
         if low > 0 and lead_low > 0:
             level, claim = "ok", f"The model is clearly better than always guessing {guess}."
         elif lead_low > 0 and lead >= _GAIN:
