@@ -12,11 +12,11 @@ def table(columns=30):
     return nn.Sequential(nn.Linear(columns, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
 
 
-def small_cnn(first=8, second=16):
+def small_cnn(first=8, second=16, channels=1, side=28):
     return nn.Sequential(
-        *(nn.Conv2d(1, first, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(channels, first, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(first, second, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(second * 7 * 7, 10)),
+        *(nn.Flatten(), nn.Linear(second * (side // 4) ** 2, 10)),
     )
 
 
@@ -69,6 +69,8 @@ class DistilBert(nn.Module):
 
 KINDS = {
     "table": (table, (30,)),
+    "wide table": (partial(table, 80), (80,)),
+    "colour CNN": (partial(small_cnn, channels=3, side=64), (3, 64, 64)),
     "small CNN": (small_cnn, (1, 28, 28)),
     "wider CNN": (partial(small_cnn, 32, 64), (1, 28, 28)),
     "ResNet-18": (resnet18, (3, 224, 224)),

@@ -34,7 +34,7 @@ def in_turns(*sides, rounds=2):
 @contextmanager
 def inside_the_model():
     """Gives a list whose one entry is the time in forward and backward passes so far."""
-    from mlflow_xai.model.network import Network
+    from mlflow_xai.predictors.pytorch.network import Network
 
     spent = [0.0]
 
@@ -49,7 +49,7 @@ def inside_the_model():
         return run
 
     with (
-        mock.patch.object(Network, "_logits", timed(Network._logits)),
+        mock.patch.object(Network, "one_pass", timed(Network.one_pass)),
         mock.patch("torch.autograd.grad", timed(torch.autograd.grad)),
     ):
         yield spent

@@ -25,7 +25,7 @@ from mlflow_xai.report import page, terminal
 
 AUDIT_SETTINGS = ["task", "threshold", "favorable_label", "min_group_size"]
 EXPLANATION_SETTINGS = ["target", "baseline", "pooling", "relevance", "features", "categorical", "seed"]
-EXPLANATION_SETTINGS += ["image", "mask_values", "channels_last"]
+EXPLANATION_SETTINGS += ["image", "mask_values", "channels_last", "fixed"]
 """The options that change a score, besides those of single attributes, explainers and metrics."""
 COLUMNS = ["run", "key", "difference", "ci_low", "ci_high", "p_value", "before", "after", "verdict", "reason"]
 NO_CHANGE, VANISHED, NOT_JUDGED = "no clear change", "vanished", "cannot be judged"
@@ -96,7 +96,7 @@ def _differences(first: Results, other: Results) -> Iterator[str]:
         yield f"the data have {first.run.data.rows} rows against {other.run.data.rows}"
     options = first.run.options, other.run.options
     settings = AUDIT_SETTINGS + EXPLANATION_SETTINGS * same_inputs
-    pairs = {name: [found[name] for found in options] for name in settings}
+    pairs = {name: [found.get(name) for found in options] for name in settings}
     attributes = [set(results[Fairness].attributes) for results in (first, other)]
     shared = dict.fromkeys(("privileged", "bins"), attributes[0] & attributes[1])
     shared |= {kind: options[0][kind].keys() & options[1][kind].keys() for kind in ("explainers", "metrics")}

@@ -125,6 +125,7 @@ class Options(_Strict):
     relevance: Literal["signed", "abs", "positive"] = "signed"
     features: dict[str, Values] = {}
     categorical: Values = []
+    fixed: Values | None = None
     max_samples: int | None = Field(default=256, ge=1)
 
     inputs: Names | None = None

@@ -13,7 +13,7 @@ import mlflow_xai
 from mlflow_xai.cli import main
 from tests import zoo
 from tests.conftest import ROOT
-from tests.model.test_forms import TwoInputs
+from tests.predictors.test_forms import TwoInputs
 
 X = zoo.normal(80, 6)
 

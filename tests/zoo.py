@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 import mlflow_xai
+from mlflow_xai.config import Options
+from mlflow_xai.core.isolation import isolated
+from mlflow_xai.predictors.predictor import open_predictor
 
 
 def seeded(make, seed=0):
@@ -87,3 +90,10 @@ def assert_same_scores(first, second, tolerance=2e-4):
     for task, found in first.scores.items():
         np.testing.assert_array_equal(found.samples, second.scores[task].samples)
         np.testing.assert_allclose(found.values, second.scores[task].values, tolerance, tolerance, err_msg=str(task))
+
+
+def opened(model, inputs, **options):
+    """The engine's form of the model."""
+    samples, options = mlflow_xai.dataset(inputs).samples, Options(**options)
+    with isolated():
+        return open_predictor(model, samples, options, torch.device("cpu")).explainable(samples, options)

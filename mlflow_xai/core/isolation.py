@@ -1,20 +1,20 @@
-"""Leaves the caller's random generators and torch's switches as they were."""
+"""The engine's surroundings: its device, and random generators and switches apart from the caller's."""
 
-import ctypes
-import platform
 import random
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
+from mlflow_xai.core.errors import InputError, first_line
+
 # The generators and switches belong to the process, so evaluations in threads take turns.
 _TURN = threading.RLock()
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
@@ -31,11 +31,12 @@ def kept_generators(gpus: int = 0) -> Iterator[None]:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """The engine's surroundings: full float32 on a GPU, gradients only where asked for, and a quiet Captum."""
+    """Full float32, gradients only where asked for, and a quiet Captum."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    on_gpu = torch.autocast("cuda", enabled=False) if gpus else nullcontext()
     with kept_generators(gpus), warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
         warnings.filterwarnings("ignore", r"Setting (forward, )?backward hooks|Input Tensor \d+ did not already")
-        with _without_tf32(), _keeping_memory():
+        with _without_tf32(), _without_autologging(), torch.autocast("cpu", enabled=False), on_gpu:
             yield
 
 
@@ -52,24 +53,10 @@ def _without_tf32() -> Iterator[None]:
         cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
-@contextmanager
-def _keeping_memory() -> Iterator[None]:
-    """glibc gives each pass's memory back to the system, and getting it again can take as long as the pass.
-
-    Afterwards its limits are those to which it would have risen by itself.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_THRESHOLD, 2**25)
-    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    mallopt(_M_MMAP_MAX, 0)
-    try:
-        yield
-    finally:
-        mallopt(_M_TRIM_THRESHOLD, 2**26)
-        mallopt(_M_MMAP_MAX, 2**16)
+def _without_autologging() -> AbstractContextManager[None]:
+    """Captum's surrogate models are scikit-learn's, and MLflow would log a run for each."""
+    autologging = sys.modules.get("mlflow.utils.autologging_utils")
+    return autologging.disable_autologging() if autologging else nullcontext()
 
 
 def seed_globals(seed: int) -> None:
@@ -84,3 +71,11 @@ def seed_globals(seed: int) -> None:
 def next_draws(device: torch.device) -> tuple[float, ...]:
     """A number from each global generator."""
     return random.random(), np.random.random(), float(torch.rand(())), float(torch.rand((), device=device))
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return torch.zeros(1, dtype=torch.float64, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"device={name!r} cannot be used ({first_line(error)}). Choose 'cpu' or a CUDA GPU.") from None

@@ -13,6 +13,7 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from mlflow_xai.core.findings import Finding
+from mlflow_xai.core.picture import Picture
 from mlflow_xai.core.statistics import Mean, mean_of
 
 if TYPE_CHECKING:
@@ -45,18 +46,6 @@ class Scores(NamedTuple):
         return mean_of(self.values, self.clusters, bounds)
 
 
-@dataclass
-class Picture:
-    """What it takes to draw one sample."""
-
-    inputs: np.ndarray
-    maps: dict[str, np.ndarray]
-    """Explainer to its relevance for each position."""
-    mask: np.ndarray | None
-    labels: list[str]
-    """The names of a table's features, or the tokens."""
-
-
 @dataclass(frozen=True)
 class DataInfo:
     name: str | None
@@ -69,6 +58,8 @@ class DataInfo:
     explained: int
     kind: str | None
     positive_class: Any
+    roles: dict[str, str] | None = None
+    """Each input of the model, and each code within one, to "continuous", "code" or "fixed"."""
 
 
 @dataclass(frozen=True)

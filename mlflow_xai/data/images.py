@@ -108,6 +108,9 @@ class ImageFiles(Source):
     def __len__(self) -> int:
         return len(self.paths)
 
+    def settings(self) -> Any:
+        return self.geometry
+
     def resized(self, given: ImageOptions | None, channels: int | None, size: tuple[int, int] | None) -> ImageFiles:
         """These files under the `image` option. `channels` and `size` are what the model is known to take."""
         given = given or ImageOptions()

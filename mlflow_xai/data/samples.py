@@ -69,6 +69,11 @@ class Samples:
             return pd.DataFrame(self.inputs.array, columns=names, copy=False)
         return self.inputs.frame if isinstance(self.inputs, Table) else None
 
+    @property
+    def columns(self) -> list[str] | None:
+        """The names that the user has given to the inputs' columns."""
+        return self.feature_names or (list(self.inputs.frame.columns) if isinstance(self.inputs, Table) else None)
+
 
 def column_names(count: int) -> list[str]:
     return [f"feature_{position}" for position in range(count)]
@@ -175,12 +180,16 @@ def _source(inputs: Any, what: str = "The inputs", axes: int = 2) -> Source:
         return (
             Several([_source(part, what, axes=1) for part in inputs]) if len(inputs) > 1 else _source(inputs[0], what)
         )
+    if isinstance(inputs, Mapping) and inputs:
+        return Several(
+            [_source(part, f"{what} {key!r}", axes=1) for key, part in inputs.items()], list(map(str, inputs))
+        )
     if isinstance(inputs, Dataset | DataLoader):
         return TorchRows(inputs)
     if isinstance(inputs, str | Path | Mapping) or not hasattr(inputs, "__len__"):
         raise InputError(
             f"{what} cannot be a {type(inputs).__name__}. Give an array, a DataFrame, a torch Dataset, a list of "
-            "image paths or of texts, or a tuple for a model of several inputs."
+            "image paths or of texts, or a tuple or a dict for a model of several inputs."
         )
     if not len(inputs):
         raise InputError("The data set is empty. Give one row or more.")

@@ -3,7 +3,7 @@
 import hashlib
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,11 @@ _CHUNK_BYTES = 2**24
 class Source(ABC):
     """Rows that can be read in any order."""
 
+    keys: tuple[str, ...] | None = None
+    """The names of the model's inputs, if they came as a dict."""
+    lengths: np.ndarray | None = None
+    """Each row's length, where those differ."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -28,9 +33,13 @@ class Source(ABC):
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
         """Those rows, as a new array for each of the model's inputs."""
 
+    def settings(self) -> Any:
+        """What it makes its rows with, besides the data."""
+        return None
+
     def batches(self, rows: np.ndarray, size: int) -> list[np.ndarray]:
         """The rows, split into groups that can be read together."""
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
+        return in_batches(rows, size, self.lengths)
 
     def chunks(self) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """Every row, with its position, a few megabytes at a time."""
@@ -46,6 +55,12 @@ class Source(ABC):
                 digest.update(f"{part.dtype}{part.shape}".encode())
                 digest.update(np.ascontiguousarray(part).data)
         return digest.hexdigest()
+
+
+def in_batches(rows: np.ndarray, size: int, lengths: np.ndarray | None = None) -> list[np.ndarray]:
+    """The rows in groups of that size at most, and of one length each."""
+    alike = [rows] if lengths is None or size == 1 else [rows[lengths[rows] == n] for n in dict.fromkeys(lengths[rows])]
+    return [some[start : start + size] for some in alike for start in range(0, len(some), size)]
 
 
 def as_array(values: Any, what: str) -> np.ndarray:
@@ -127,7 +142,8 @@ class Table(Source):
                 "them as the model expects, name them in `sensitive`, or list the model's columns in `inputs`."
             )
         whole = all(isinstance(dtype, np.dtype) and dtype.kind in "biu" for dtype in self.frame.dtypes)
-        return self.frame.to_numpy(np.int64) if whole else self.frame.astype(float).to_numpy()
+        single = all(dtype in (np.float32, np.bool) for dtype in self.frame.dtypes)
+        return self.frame.to_numpy(np.int64) if whole else self.frame.astype(np.float32 if single else float).to_numpy()
 
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
         return [np.ascontiguousarray(self._numbers[rows])]
@@ -152,11 +168,14 @@ def _numeric(column: pd.Series) -> bool:
 class Several(Source):
     """The inputs of a model that takes more than one."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self.sources = list(sources)
+    def __init__(self, sources: Sequence[Source], keys: Sequence[str] = ()) -> None:
+        self.sources, self.keys = list(sources), tuple(keys) or None
         lengths = [len(source) for source in sources]
         if len(set(lengths)) > 1:
-            raise InputError(f"The inputs have {lengths} rows. Give each input one row for each sample.")
+            raise InputError(
+                f"The inputs have {lengths} rows. Give each one row for each sample, padded to one length. "
+                "What all rows share, such as one graph's edges, belongs in the model as a buffer."
+            )
 
     def __len__(self) -> int:
         return len(self.sources[0])
@@ -165,7 +184,7 @@ class Several(Source):
         return [part for source in self.sources for part in source.read(rows)]
 
     def digest(self) -> str:
-        return hashlib.sha256("".join(source.digest() for source in self.sources).encode()).hexdigest()
+        return hashlib.sha256("".join([*(self.keys or ()), *(s.digest() for s in self.sources)]).encode()).hexdigest()
 
 
 class TorchRows(Source):
@@ -186,6 +205,8 @@ class TorchRows(Source):
             self.items = list(self.items)  # it cannot be read twice or out of order
         self.indices = np.arange(len(self.items)) if indices is None else np.array(indices)
         first = np.arange(min(8, len(self)))
+        if len(first) and isinstance(inputs := self._collated(first[:1])[0], Mapping):
+            self.keys = tuple(inputs)
         if len(first) and not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*map(self.read, [first] * 2))):
             raise InputError("The Dataset gives other values each time that it is read. Remove its random transforms.")
 
@@ -194,16 +215,19 @@ class TorchRows(Source):
 
     def _collated(self, rows: np.ndarray) -> tuple[Any, Any]:
         batch = self.collate([self.items[index] for index in self.indices[rows].tolist()])
+        if isinstance(batch, Mapping) and "labels" in batch:  # as Hugging Face's collators have them
+            batch = {name: values for name, values in batch.items() if name != "labels"}, batch["labels"]
         batch = list(batch) if isinstance(batch, list | tuple) else [batch]
-        if len(batch) > 2 or isinstance(batch[0], dict):
+        if len(batch) > 2:
             raise InputError(
-                "Each item of the Dataset must be `input` or `(input, label)`, with a tuple as the input of a model "
-                "that takes several. Pass masks and groups to `mlflow_xai.dataset` by name."
+                "Each item of the Dataset must be `input` or `(input, label)`, with a tuple or a dict as the input of "
+                "a model that takes several. Pass masks and groups to `mlflow_xai.dataset` by name."
             )
         return batch[0], batch[1] if len(batch) == 2 else None
 
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
         inputs = self._collated(rows)[0]
+        inputs = list(inputs.values()) if isinstance(inputs, Mapping) else inputs
         parts = inputs if isinstance(inputs, list | tuple) else [inputs]
         return [as_array(part, "The Dataset's inputs") for part in parts]
 

@@ -32,8 +32,10 @@ class Texts(Source):
 class Tokens(Source):
     """Token ids without the special ones. A batch holds texts of one length, so that nothing is ever padded."""
 
+    lengths: np.ndarray
+
     def __init__(self, texts: Texts, tokenizer: Any, longest: int) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.longest = tokenizer, longest
         whole = tokenizer(list(texts.texts), add_special_tokens=False, verbose=False)["input_ids"]
         self.ids = [np.array(ids[:longest]) for ids in whole]
         self.truncated = sum(len(ids) > longest for ids in whole)
@@ -47,11 +49,8 @@ class Tokens(Source):
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
         return [np.stack([self.ids[row] for row in rows])]
 
-    def batches(self, rows: np.ndarray, size: int) -> list[np.ndarray]:
-        if size == 1:
-            return super().batches(rows, size)
-        lengths = self.lengths[rows]
-        return [batch for n in dict.fromkeys(lengths) for batch in Source.batches(self, rows[lengths == n], size)]
+    def settings(self) -> Any:
+        return self.ids
 
     def words(self, row: int) -> list[str]:
         return [token.lstrip("Ġ▁") or " " for token in self.tokenizer.convert_ids_to_tokens(self.ids[row].tolist())]

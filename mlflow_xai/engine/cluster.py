@@ -11,11 +11,9 @@ import torch
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError
-from mlflow_xai.core.isolation import isolated
-from mlflow_xai.engine.job import Done, Job, Work
-from mlflow_xai.engine.progress import Progress
-from mlflow_xai.engine.subject import choose_device
-from mlflow_xai.model.opening import pass_budget
+from mlflow_xai.core.isolation import choose_device, isolated
+from mlflow_xai.core.progress import Progress
+from mlflow_xai.engine.job import FinishedBatch, Job, Work
 
 _RETRIES = 3
 _LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -24,12 +22,9 @@ _LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTE
 class Worker:
     def __init__(self, job: Job, threads: int) -> None:
         torch.set_num_threads(threads)
-        device = choose_device(job.options.device)
-        self.job = job.to(device)
-        if model := self.job.subject.model:
-            model.plain.meter.budget = pass_budget(model.plain.module, device)
+        self.job = job.to(choose_device(job.options.device))
 
-    def run(self, work: Work) -> list[Done]:
+    def run(self, work: Work) -> list[FinishedBatch]:
         # Ray hands arrays over read-only.
         work = Work(work.phase, work.rows.copy(), None if work.scores is None else work.scores.copy())
         with isolated():
@@ -86,7 +81,7 @@ class Cluster:
         )
         self.workers = [actor(Worker).remote(self.shipped, threads) for _ in range(count)]
 
-    def run(self, works: Iterator[Work], progress: Progress) -> Iterator[Done]:
+    def run(self, works: Iterator[Work], progress: Progress) -> Iterator[FinishedBatch]:
         """Each worker has one batch in hand and one waiting."""
         idle, pending = self.workers * 2, {}
         while True:

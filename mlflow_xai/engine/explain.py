@@ -1,20 +1,22 @@
 """One explainer's attributions, without grading them."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlflow_xai.config import parse
-from mlflow_xai.core.errors import InputError
-from mlflow_xai.core.isolation import isolated
+from mlflow_xai.config import by_column, parse
+from mlflow_xai.core.errors import Need, Skip, listing
+from mlflow_xai.core.isolation import choose_device, isolated
+from mlflow_xai.data.labels import explained_classes
 from mlflow_xai.data.samples import Samples
-from mlflow_xai.engine import catalogue, predictions
-from mlflow_xai.engine.plan import NO_MODEL, admitted, trial
-from mlflow_xai.engine.runner import class_names
-from mlflow_xai.engine.subject import Subject, choose_device, find_codes, is_torch, with_model
+from mlflow_xai.engine import catalogue
+from mlflow_xai.engine.plan import ready_explainer
+from mlflow_xai.explainers.request import Request
+from mlflow_xai.predictors.model import WITHOUT_GRADIENTS, rows_agree
+from mlflow_xai.predictors.predictor import open_predictor
 
 OPTIONS = (
     "task",
@@ -23,6 +25,7 @@ OPTIONS = (
     "output",
     "features",
     "categorical",
+    "fixed",
     "image",
     "channels_last",
     "seed",
@@ -34,47 +37,33 @@ OPTIONS = (
 
 def attributions(model: Any, samples: Samples, explainer: Any, target: Any, parameters: dict[str, Any]) -> Any:
     options = parse({name: parameters.pop(name) for name in OPTIONS if name in parameters} | {"target": target})
+    baseline = by_column(parameters.pop("baseline", None))  # as in `evaluate`, an explainer may have no use for it
     if callable(explainer):
         choice = catalogue.choose_explainer(
             getattr(explainer, "__name__", "explainer"), parameters | {"method": explainer}
         )
     else:
         choice = catalogue.choose_explainer(explainer, parameters)
-    if not is_torch(model):
-        raise NO_MODEL
     with isolated():
-        subject = with_model(
-            model, samples, options, choose_device(options.device), predictions.suggested_width(samples, options)
-        )
-        assert subject.model is not None
-        find_codes(subject, options)
-        ready = admitted(choice, subject, trial(subject, options.seed), options)
-        by_mean = ready.baseline and ready.baseline.follows_data and subject.features.kind == "table"
-        if by_mean and samples.size == 1:
-            raise InputError("The mean of one row is that row, so nothing can be attributed. Give `baseline`.")
-        named = class_names(model) if isinstance(target, str) and target in (class_names(model) or ()) else None
+        predictor = open_predictor(model, samples, options, choose_device(options.device))
+        model = predictor.explainable(samples, options, is_reference=False)
+        reader = model.reader
+        ready = ready_explainer(choice, model, reader, Request.of(model, reader, np.arange(1), options.seed), baseline)
+        named = predictor.class_names if isinstance(target, str) and target in (predictor.class_names or ()) else None
         options = options.model_copy(update={"classes": options.classes or named})
-        targets = predictions.explained_classes(
-            predictions.labelled(samples, options, subject.model.width), options, samples.size
-        )
-        found: dict[int, Tensor] = {}
-        for rows in subject.batches(
-            np.arange(samples.size), options.batch_size or subject.model.pass_rows(subject.model.probe)
-        ):
-            query = trial(subject, options.seed, rows)
-            chosen = (
-                subject.model.predicted(subject.model.scores(query.inputs))
-                if targets is None
-                else torch.from_numpy(targets[rows])
-            )
-            found |= zip(rows.tolist(), ready.raw(replace(query, target=chosen.to(query.target))).cpu())
-    return _for_the_user([found[row] for row in range(samples.size)], subject)
-
-
-def _for_the_user(rows: list[Tensor], subject: Subject) -> Any:
-    if subject.text is not None:
-        around = len(subject.text.before), len(subject.text.after)
-        tokens = [torch.nn.functional.pad(row.sum(0), around) for row in rows]
-        return torch.nn.utils.rnn.pad_sequence(tokens, batch_first=True)
-    parts = tuple(part.contiguous() for part in subject.features.unpack(torch.stack(rows)))
-    return parts[0] if len(parts) == 1 else parts
+        targets = explained_classes(predictor.outcomes(samples, options), options, samples.size)
+        found: list[Any] = [None] * samples.size
+        for rows in reader.batches(np.arange(samples.size), options.batch_size or model.pass_rows(reader.features)):
+            request = Request.of(model, reader, rows, options.seed)
+            scores = predictor.predict(rows) if targets is None or model.stands_in else None
+            chosen = torch.from_numpy(targets[rows]) if targets is not None else model.predicted(cast(Tensor, scores))
+            maps = ready.raw(replace(request, target=chosen.to(request.target)))
+            wrong = maps.flatten(1).isnan().any(1)
+            if scores is not None and model.stands_in:
+                wrong |= ~rows_agree(request.scores(request.inputs).to(scores), scores)
+            if wrong.any():
+                reason = f"This method cannot follow the model in rows {listing(rows[wrong.cpu().numpy()])}."
+                raise Skip(Need.DEFINED, reason, f"Leave those rows out, or try another method. {WITHOUT_GRADIENTS}")
+            for row, parts in zip(rows, zip(*request.features.unpack(maps))):
+                found[row] = [part.cpu() for part in parts]
+    return reader.features.bundled(predictor.as_attributions([list(parts) for parts in zip(*found)]))

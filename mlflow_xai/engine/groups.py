@@ -10,7 +10,6 @@ from mlflow_xai.core.keys import key
 from mlflow_xai.core.results import Row
 from mlflow_xai.engine.context import Context
 from mlflow_xai.engine.job import Key, Phase
-from mlflow_xai.engine.subject import Subject
 from mlflow_xai.engine.summary import Summary
 from mlflow_xai.fairness import aif360
 from mlflow_xai.fairness.attributes import Attribute
@@ -19,6 +18,7 @@ from mlflow_xai.fairness.buckets import Secret
 from mlflow_xai.fairness.explanations import explanation_gaps, revealing_features
 from mlflow_xai.fairness.gaps import Gap
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, exposed_among_named
+from mlflow_xai.inputs.reader import Reader
 
 _ROWS_FOR_PROXIES = 10_000
 _NO_GROUPS = Skip(Need.GROUPS, "It needs each row's group.", "Give `sensitive`.")
@@ -67,18 +67,18 @@ def _for_aif360(
     return attribute if whole.pair else replace(attribute, privileged=None), population, large
 
 
-def telling_features(
-    subject: Subject, attributes: list[Attribute], order: np.ndarray
+def features_that_reveal(
+    reader: Reader, attributes: list[Attribute], order: np.ndarray
 ) -> tuple[dict[Key, list[int]], list[Row]]:
     """For a table: the features that hold each attribute, and those that best predict it."""
-    if subject.features.kind != "table" or subject.source is None or not attributes:
+    if not reader.features.tabular or reader.source is None or not attributes:
         return {}, []
-    rows, names = order[:_ROWS_FOR_PROXIES], subject.features.names
-    table = subject.load(rows).cpu().numpy()
+    rows, names = order[:_ROWS_FOR_PROXIES], reader.features.names
+    table = reader.load(rows).inputs.cpu().numpy()
     watched: dict[Key, list[int]] = {}
     described = []
     for attribute in attributes:
-        found = revealing_features(attribute, rows, table, subject.features)
+        found = revealing_features(attribute, rows, table, reader.features)
         watched |= {
             ("sensitive_share", attribute.name): found.sensitive,
             ("proxy_share", attribute.name): list(found.proxies),
@@ -92,13 +92,13 @@ def telling_features(
 
 def explanations_by_group(summary: Summary, attributes: list[Attribute]) -> Tables:
     """Each score's mean by group, its largest gap, and the shares of the sensitive columns."""
-    job, gathered, samples, options = summary.job, summary.gathered, summary.samples, summary.job.options
+    job, finished, samples, options = summary.job, summary.finished, summary.samples, summary.job.options
     tables = Tables()
     own = job.tasks("top_up")
-    for localises in (False, True) if gathered.of("main") else ():
+    for localises in (False, True) if finished.of("main") else ():
         tasks = [task for task in own if (Need.MASKS in job.plan.metrics[task[1]].needs) == localises]
         phases: list[Phase] = ["main", "top_up", "masked"] if localises else ["main", "top_up"]
-        rows, first = np.unique(gathered.rows(*phases), return_index=True)
+        rows, first = np.unique(finished.rows(*phases), return_index=True)
         if localises and job.masks is not None:
             rows, first = rows[job.masks.present[rows]], first[job.masks.present[rows]]
         if not (attributes and len(rows)):
@@ -106,9 +106,9 @@ def explanations_by_group(summary: Summary, attributes: list[Attribute]) -> Tabl
         # A mean describes the rows on which it is defined, so each set of such rows is withheld from on its own.
         by_rows: dict[bytes, list[tuple[str, str, np.ndarray, tuple[float, float]]]] = {}
         for task in tasks:
-            values = gathered.values(("score", *task), *phases)[first]
+            values = finished.values(("score", *task), *phases)[first]
             by_rows.setdefault(np.isnan(values).tobytes(), []).append((*task, values, job.plan.metrics[task[1]].bounds))
-        named = np.isin(rows, gathered.rows(*(phase for phase in phases if phase != "top_up")))
+        named = np.isin(rows, finished.rows(*(phase for phase in phases if phase != "top_up")))
         luck = Secret.of(samples.targets, samples.sensitive).generator("cover").random(len(rows))
         explained = [attribute.at(rows) for attribute in attributes]
         settings = None if samples.clusters is None else samples.clusters[rows], options.min_group_size, options.seed
@@ -119,7 +119,7 @@ def explanations_by_group(summary: Summary, attributes: list[Attribute]) -> Tabl
                 usable[usable.copy()] = ~exposed_among_named(codes, named[usable], luck[usable])
             for attribute in explained:
                 tables.groups += explanation_gaps(attribute, usable, scores, *settings, tables)
-    for kind, name in job.watched if gathered.of("main") else ():
+    for kind, name in job.watched if finished.of("main") else ():
         for label in dict(own):
             found = summary.column(("share", label, kind, name)).mean((0, 1))
             row = {"attribute": name, "metric": f"{kind}/{label}", "path": [kind, label]}

@@ -10,20 +10,23 @@ from torch import Tensor
 from mlflow_xai.config import Options
 from mlflow_xai.core import overlap
 from mlflow_xai.core.errors import InputError, Need
-from mlflow_xai.core.results import Picture
+from mlflow_xai.core.picture import Picture
 from mlflow_xai.data.masks import Masks
-from mlflow_xai.data.profile import Baseline
-from mlflow_xai.engine import showcase
-from mlflow_xai.engine.plan import Plan, trial
-from mlflow_xai.engine.subject import Subject
-from mlflow_xai.explainers.query import Query
+from mlflow_xai.engine import pictures
+from mlflow_xai.engine.plan import Plan
+from mlflow_xai.explainers.request import Request
+from mlflow_xai.inputs.baseline import Baseline
+from mlflow_xai.inputs.reader import Reader
 from mlflow_xai.metrics.registry import Curve
 from mlflow_xai.passes.batch import Batch, Explanation
+from mlflow_xai.predictors.model import Model, rows_agree
+from mlflow_xai.predictors.predictor import Predictor
 
 type Phase = Literal["predict", "main", "masked", "top_up"]
 type Key = tuple[str, ...]
 POOLED_METRICS = {"relevance_rank_accuracy": overlap.rank_accuracy, "relevance_mass_accuracy": overlap.mass_accuracy}
-_TEXT_SHARES = np.linspace(0, 1, 21)
+_COMMON_SHARES = np.linspace(0, 1, 21)
+"""Where the curves of rows of different lengths are averaged."""
 
 
 class Work(NamedTuple):
@@ -34,7 +37,7 @@ class Work(NamedTuple):
 
 
 @dataclass
-class Done:
+class FinishedBatch:
     phase: Phase
     rows: np.ndarray
     values: dict[Key, np.ndarray] = field(default_factory=dict)
@@ -44,12 +47,16 @@ class Done:
     pictures: dict[int, list[Picture]] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
-    subject: Subject
+    predictor: Predictor
+    model: Model | None
+    reader: Any
+    """A `Reader`, unless nothing is explained."""
+    size: int
     plan: Plan
     options: Options
-    removed: Baseline
+    removed: Baseline | None
     masks: Masks | None
     targets: np.ndarray | None
     shown: np.ndarray
@@ -64,23 +71,20 @@ class Job:
         return [task for task in tasks if phase == "main" or task[0] not in self.plan.controls]
 
     def to(self, device: torch.device) -> Job:
-        moved = {
-            label: replace(e, baseline=e.baseline and e.baseline.to(device))
-            for label, e in self.plan.explainers.items()
-        }
-        plan = replace(self.plan, explainers=moved)
-        return replace(self, subject=self.subject.to(device), plan=plan, removed=self.removed.to(device))
+        model = self.model and self.model.to(device)
+        reader: Reader | None = model.reader if model else self.reader and self.reader.to(device)
+        return replace(self, predictor=self.predictor.to(device), model=model, reader=reader)
 
-    def run(self, work: Work) -> list[Done]:
+    def run(self, work: Work) -> list[FinishedBatch]:
         """The work's results. When the device runs out of memory, passes and batches are halved until they fit."""
-        model = self.subject.model
         try:
-            return [self._run(work)]
+            if work.phase == "predict":
+                return [FinishedBatch(work.phase, work.rows, {("scores",): _host(self.predictor.predict(work.rows))})]
+            return [self._explain(work)]
         except torch.OutOfMemoryError:
-            if model is None or (len(work.rows) == 1 and model.pass_rows(model.probe) == 1):
+            counter = self.predictor.counter
+            if not (counter and counter.halve()) and len(work.rows) == 1:
                 raise
-        meter = model.plain.meter
-        meter.budget = int(model.pass_rows(model.probe) * model.footprint * model.probe[0].numel()) // 2
         halves = np.array_split(np.arange(len(work.rows)), min(2, len(work.rows)))
         parts = [
             Work(work.phase, work.rows[half], None if work.scores is None else work.scores[half]) for half in halves
@@ -88,39 +92,44 @@ class Job:
         return [done for part in parts for done in self.run(part)]
 
     def batch(self, work: Work) -> Batch:
-        subject, options, rows = self.subject, self.options, work.rows
-        query, masks = trial(subject, options.seed, rows), None
-        query, scores = self._scored(query, work) if subject.model else (query, query.inputs.new_zeros(len(rows), 0))
-        if self.masks is not None and work.phase != "predict":
-            masks = torch.from_numpy(self.masks.read(rows, query.features.grid, options.mask_values, subject.source))
-            masks = masks.to(subject.device).flatten(1)
-            masks = query.features.total(masks.float()) > 0 if query.features.kind == "table" else masks
+        reader, options, rows = self.reader, self.options, work.rows
+        request, masks = Request.of(self.model, reader, rows, options.seed), None
+        request, scores = (
+            self._scored(request, work) if self.model else (request, request.inputs.new_zeros(len(rows), 0))
+        )
+        if self.masks is not None:
+            objects = self.masks.read(rows, reader.features.grid, options.mask_values, reader.source)
+            masks = request.features.mask(torch.from_numpy(objects).to(reader.device))
         again = {label for label, name in self.tasks(work.phase) if Need.EXPLAINER in self.plan.metrics[name].needs}
         rerun = [explainer for label, explainer in self.plan.explainers.items() if label in again]
         pooling = overlap.DEFAULT_POOLING if options.pooling == "all" else options.pooling
-        return Batch(query, scores, masks, self.removed, pooling, options.relevance, rerun)
+        assert self.removed is not None
+        return Batch(request, scores, masks, self.removed, pooling, options.relevance, rerun)
 
-    def _scored(self, query: Query, work: Work) -> tuple[Query, Tensor]:
-        """The query with its targets, and the scores of its inputs."""
-        model, known = query.model, None if work.scores is None else torch.from_numpy(work.scores).to(query.inputs)
+    def _scored(self, request: Request, work: Work) -> tuple[Request, Tensor]:
+        """The request with its targets, and the scores of its inputs: NaN where they are not the model's own."""
+        model, known = request.model, None if work.scores is None else torch.from_numpy(work.scores).to(request.inputs)
+        if known is None and model.stands_in:
+            known = self.predictor.predict(work.rows).to(request.inputs)
 
         def choose(scores: Tensor) -> Tensor:
             if self.targets is None:
                 return model.predicted(scores if known is None else known)
-            return torch.from_numpy(self.targets[work.rows]).to(query.target)
+            return torch.from_numpy(self.targets[work.rows]).to(request.target)
 
         metrics = {name for label, name in self.tasks(work.phase) if self.plan.explainers[label].method.at_inputs}
-        if metrics and not model.embedded and len(work.rows) <= query.pass_rows:
-            return query.traced(choose, other="random_logit" in metrics)
-        scores = model.scores(query.inputs) if known is None else known
-        return replace(query, target=choose(scores)), scores
+        if metrics and not model.embeddings and len(work.rows) <= request.pass_rows:
+            request, scores = request.with_gradient(choose, other="random_logit" in metrics)
+        else:
+            scores = request.scores(request.inputs)
+            request = replace(request, target=choose(scores))
+        if known is not None and model.stands_in:
+            scores = scores.masked_fill(~rows_agree(scores, known.to(scores))[:, None], torch.nan)
+        return request, scores
 
-    def _run(self, work: Work) -> Done:
-        batch, done = self.batch(work), Done(work.phase, work.rows)
+    def _explain(self, work: Work) -> FinishedBatch:
+        batch, done = self.batch(work), FinishedBatch(work.phase, work.rows)
         try:
-            if work.phase == "predict":
-                done.values["scores",] = _host(batch.scores)
-                return done
             tasks = self.tasks(work.phase)
             for label, name in tasks:
                 self._grade(batch, batch.explanation(self.plan.explainers[label]), name, done)
@@ -134,7 +143,7 @@ class Job:
         finally:
             batch.forget()  # it and its explanations refer to each other, and would wait for the collector
 
-    def _grade(self, batch: Batch, explanation: Explanation, name: str, done: Done) -> None:
+    def _grade(self, batch: Batch, explanation: Explanation, name: str, done: FinishedBatch) -> None:
         metric, label = self.plan.metrics[name], explanation.explainer.label
         found: Any = metric.function(batch, explanation, **metric.parameters)
         scores = torch.as_tensor(found.scores if isinstance(found, Curve) else found).detach()
@@ -142,18 +151,18 @@ class Job:
             raise InputError(
                 f"The metric {name!r} gave shape {tuple(scores.shape)} for {len(done.rows)} rows. Give one score a row."
             )
-        undefined = explanation.blank | ~scores.to(explanation.blank.device).isfinite()
+        undefined = explanation.blank | batch.scores.isnan().any(1) | ~scores.to(explanation.blank.device).isfinite()
         if Need.MASKS in metric.needs and batch.masks is not None:
             undefined = undefined | ~batch.masks.any(1)
         kept = ~_host(undefined)
         done.values["score", label, name] = np.where(kept, _host(scores).astype(float), np.nan)
         if isinstance(found, Curve) and done.phase == "main":
             shares, heights = found.shares, _host(found.heights)[kept].sum(0, dtype=float)
-            if batch.features.kind == "text":
-                shares, heights = _TEXT_SHARES, np.interp(_TEXT_SHARES, shares, heights)
+            if self.reader.lengths is not None:
+                shares, heights = _COMMON_SHARES, np.interp(_COMMON_SHARES, shares, heights)
             done.totals["curve", label, name] = np.concatenate([shares * kept.sum(), heights, [kept.sum()]])
 
-    def _describe(self, batch: Batch, explanation: Explanation, done: Done) -> None:
+    def _describe(self, batch: Batch, explanation: Explanation, done: FinishedBatch) -> None:
         """What is kept of an explanation besides its scores."""
         label = explanation.explainer.label
         done.values["blank", label] = blank = _host(explanation.blank)
@@ -163,7 +172,7 @@ class Job:
                     done.values["pooled", label, name, pooling] = _host(
                         formula(explanation.pooled(pooling), batch.masks)
                     )
-        if batch.features.kind == "table" and done.phase == "main":
+        if batch.features.tabular and done.phase == "main":
             sizes = _host(explanation.relevance.abs())
             with np.errstate(invalid="ignore"):
                 shares = sizes / sizes.sum(1, keepdims=True)
@@ -171,13 +180,13 @@ class Job:
             for key, features in self.watched.items():
                 done.values["share", label, *key] = shares[:, features].sum(1, dtype=float)
 
-    def _picture(self, batch: Batch, explanations: list[Explanation], done: Done) -> None:
+    def _picture(self, batch: Batch, explanations: list[Explanation], done: FinishedBatch) -> None:
         if not self.options.heatmaps or not explanations:
             return
-        lead = showcase.lead(self.plan)
-        extremes = showcase.extremes(done.values.get(("score", *lead), np.zeros(0)), self.options.heatmaps)
+        lead = pictures.lead_task(self.plan)
+        extremes = pictures.extremes(done.values.get(("score", *lead), np.zeros(0)), self.options.heatmaps)
         places = np.union1d(np.concatenate(extremes), np.flatnonzero(np.isin(done.rows, self.shown))).astype(int)
-        done.pictures = showcase.pictures(self.subject, batch, explanations, places)
+        done.pictures = pictures.of_rows(self.reader, batch, explanations, places)
         done.values["target",] = _host(batch.target)
 
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from mlflow_xai.core.results import Row, digest
 from mlflow_xai.data.samples import Samples
-from mlflow_xai.engine.subject import Subject
 from mlflow_xai.fairness.attributes import Attribute
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD
+from mlflow_xai.inputs.reader import Reader
 
 
-def redacted(options: Row, samples: Samples, attributes: list[Attribute], subject: Subject | None) -> Row:
-    shapes = subject.features.shapes if subject else [()]
+def redacted(options: Row, samples: Samples, attributes: list[Attribute], reader: Reader | None) -> Row:
+    shapes = [part.given for part in reader.features.inputs] if reader else [()]
 
     def for_each_row(given: Any, axes: int) -> bool:
         """Whether it has more than one sample's axes, and the first of them runs over the rows."""

@@ -1,5 +1,6 @@
 """Runs a job's batches, here or on a cluster, in time and with nothing done twice."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,11 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mlflow_xai.core.errors import stopped_by
-from mlflow_xai.engine import showcase
+from mlflow_xai.core.progress import OutOfTime, Progress
+from mlflow_xai.engine import pictures
 from mlflow_xai.engine.cache import Cache
 from mlflow_xai.engine.cluster import Cluster
-from mlflow_xai.engine.job import Done, Job, Key, Phase, Work
-from mlflow_xai.engine.progress import OutOfTime, Progress
+from mlflow_xai.engine.job import FinishedBatch, Job, Key, Phase, Work
+from mlflow_xai.predictors.model import PassCounter
 
 _MOST_BATCH_ROWS = 4096
 _PASSES_IN_A_BATCH = 256
@@ -19,15 +21,15 @@ _PASSES_IN_A_BATCH = 256
 
 
 @dataclass
-class Gathered:
+class FinishedWork:
     """The finished batches. Only the pictures that can still be chosen are kept."""
 
-    batches: list[Done] = field(default_factory=list)
+    batches: list[FinishedBatch] = field(default_factory=list)
     partial: str | None = None
     error: BaseException | None = None
     """What stopped the work, to be raised once the finished batches are saved."""
 
-    def of(self, *phases: Phase) -> list[Done]:
+    def of(self, *phases: Phase) -> list[FinishedBatch]:
         return [done for done in self.batches if done.phase in phases]
 
     def rows(self, *phases: Phase) -> np.ndarray:
@@ -49,13 +51,13 @@ class Schedule:
         self.job, self.cache, self.deadline = job, cache, deadline
         self.phases = {phase: rows for phase, rows in phases.items() if len(rows)}
         self.costs = {phase: job.plan.passes(job.tasks(phase)) for phase in self.phases}
-        self.gathered = Gathered()
+        self.finished = FinishedWork()
         self.cluster: Cluster | None = None
-        self._finished = {phase: np.zeros(job.subject.size, dtype=bool) for phase in self.phases}
+        self._finished = {phase: np.zeros(job.size, dtype=bool) for phase in self.phases}
         self._scores: np.ndarray | None = None
-        self._pictured: list[tuple[float, Done, int]] = []
+        self._pictured: list[tuple[float, FinishedBatch, int]] = []
 
-    def run(self) -> Gathered:
+    def run(self) -> FinishedWork:
         options = self.job.options
         for done in self.cache or ():
             if done.phase in self._finished and not self._finished[done.phase][done.rows].any():
@@ -68,18 +70,18 @@ class Schedule:
                 self.cluster = Cluster(self.job, options)
             for phase, rows in left.items():
                 self._run_phase(phase, rows)
-                if phase == "predict" and not np.isfinite(self.gathered.values(("scores",), phase)).all():
+                if phase == "predict" and not np.isfinite(self.finished.values(("scores",), phase)).all():
                     break  # such predictions are refused when they are summed up, so nothing is explained first
         except BaseException as error:
-            if not self.gathered.batches:
+            if not self.finished.batches:
                 raise
-            self.gathered.error = error
+            self.finished.error = error
         finally:
             self.progress.close()
             if self.cluster:
                 self.cluster.close()
         self._note_what_is_missing()
-        return self.gathered
+        return self.finished
 
     def _run_phase(self, phase: Phase, rows: np.ndarray) -> None:
         progress = self.progress
@@ -101,69 +103,66 @@ class Schedule:
         finally:
             progress.deadline = self.deadline
 
-    def _here(self, works: Iterator[Work]) -> Iterator[Done]:
-        model, progress = self.job.subject.model, self.progress
+    def _here(self, works: Iterator[Work]) -> Iterator[FinishedBatch]:
+        counter, progress = self.job.predictor.counter or PassCounter(0, 1), self.progress
         for work in works:
             progress.check()
-            if model is None:
-                yield from self.job.run(work)
-                continue
-            meter = model.plain.meter
-            meter.passes, planned = 0, self.costs[work.phase] * len(work.rows)
+            counter.passes, planned = 0, self.costs[work.phase] * len(work.rows)
 
             def watch(planned: float = planned) -> None:
-                progress.show(min(planned, model.plain.meter.passes))
+                progress.show(min(planned, counter.passes))
                 progress.check()
 
-            meter.watch = watch
+            counter.on_pass = watch
             try:
                 batches = self.job.run(work)
             finally:
-                meter.watch = None
+                counter.on_pass = None
             yield from batches
 
     def _works(self, phase: Phase, rows: np.ndarray) -> Iterator[Work]:
         size, started, position = self._batch_size(phase, len(rows)), time.monotonic(), 0
+        batches = (self.job.predictor if phase == "predict" else self.job.reader).batches
         while position < len(rows):
             left, step = self.progress.seconds_left(), len(rows)
             if left is not None:
                 # A batch that is cut off is lost, so each takes a small part of the time that is left.
                 pace = position / max(time.monotonic() - started, 1e-9)
                 step = max(1, min(size, 4 * position, int(pace * left / 4)))
-            for some in self.job.subject.batches(rows[position : position + step], size):
+            for some in batches(rows[position : position + step], size):
                 known = self._scores is not None and self._finished["predict"][some].all()
                 yield Work(phase, some, self._scores[some] if self._scores is not None and known else None)
             position += step
 
     def _batch_size(self, phase: Phase, rows: int) -> int:
-        subject, options = self.job.subject, self.job.options
-        if options.batch_size:
-            return options.batch_size
-        size = 2**21 // int(np.prod(subject.features.shape))
-        if subject.model is not None:
-            fit = subject.model.pass_rows(subject.model.probe)
+        job = self.job
+        if job.options.batch_size:
+            return job.options.batch_size
+        size = _MOST_BATCH_ROWS if phase == "predict" else 2**21 // math.prod(job.reader.features.shape)
+        if phase != "predict" and job.model:
+            fit = job.model.pass_rows(job.reader.features)
             size = min(fit, int(fit * _PASSES_IN_A_BATCH / self.costs[phase]))
         if self.cluster:
             size = min(size, -(-rows // (4 * len(self.cluster.workers))))
         return max(1, min(size, _MOST_BATCH_ROWS))
 
-    def _keep(self, done: Done) -> None:
-        self.gathered.batches.append(done)
+    def _keep(self, done: FinishedBatch) -> None:
+        self.finished.batches.append(done)
         self._finished[done.phase][done.rows] = True
         if done.phase == "predict":
             scores = done.values["scores",]
             if self._scores is None:
-                self._scores = np.empty((self.job.subject.size, scores.shape[1]), scores.dtype)
+                self._scores = np.empty((self.job.size, scores.shape[1]), scores.dtype)
             self._scores[done.rows] = scores
         elif done.pictures:
             self._drop_spare_pictures(done)
 
-    def _drop_spare_pictures(self, done: Done) -> None:
-        scores = done.values.get(("score", *showcase.lead(self.job.plan)), np.full(len(done.rows), np.nan))
+    def _drop_spare_pictures(self, done: FinishedBatch) -> None:
+        scores = done.values.get(("score", *pictures.lead_task(self.job.plan)), np.full(len(done.rows), np.nan))
         for place in np.flatnonzero(np.isin(done.rows, list(done.pictures)) & ~np.isin(done.rows, self.job.shown)):
             self._pictured.append((scores[place], done, int(done.rows[place])))
         needed = set(
-            np.concatenate(showcase.extremes(np.array([p[0] for p in self._pictured]), self.job.options.heatmaps))
+            np.concatenate(pictures.extremes(np.array([p[0] for p in self._pictured]), self.job.options.heatmaps))
         )
         for entry, (_, batch, row) in enumerate(self._pictured):
             if entry not in needed:
@@ -200,5 +199,5 @@ class Schedule:
             if (count := int(self._finished[phase][rows].sum())) < len(rows)
         ]
         if short:
-            cause = "Stopped by `time_budget`" if self.gathered.error is None else stopped_by(self.gathered.error)
-            self.gathered.partial = f"{cause}, with {', '.join(short)}."
+            cause = "Stopped by `time_budget`" if self.finished.error is None else stopped_by(self.finished.error)
+            self.finished.partial = f"{cause}, with {', '.join(short)}."

@@ -11,14 +11,14 @@ from mlflow_xai.core.results import RANDOM, Row, Scores
 from mlflow_xai.core.statistics import holm, oriented, verdict
 from mlflow_xai.data.outcomes import Outcomes
 from mlflow_xai.data.samples import Samples
-from mlflow_xai.engine import showcase
 from mlflow_xai.engine.job import POOLED_METRICS, Job, Key, Phase
-from mlflow_xai.engine.schedule import Gathered
+from mlflow_xai.engine.pictures import lead_task, roles_of
+from mlflow_xai.engine.schedule import FinishedWork
 
 
 class Summary:
-    def __init__(self, job: Job, gathered: Gathered, samples: Samples) -> None:
-        self.job, self.gathered, self.samples = job, gathered, samples
+    def __init__(self, job: Job, finished: FinishedWork, samples: Samples) -> None:
+        self.job, self.finished, self.samples = job, finished, samples
         self.pictures: dict[str, Any] = {}
         """By file name, those that `heatmaps` has chosen."""
         self._views = {masks: self._view(masks) for masks in (False, True)}
@@ -30,7 +30,7 @@ class Summary:
     def _view(self, masks: bool) -> tuple[tuple[Phase, ...], np.ndarray, np.ndarray, Scores]:
         """The phases of a fair draw, the order of their rows, those rows, and their ids and clusters."""
         phases: tuple[Phase, ...] = ("main", "masked") if masks else ("main",)
-        rows = self.gathered.rows(*phases)
+        rows = self.finished.rows(*phases)
         order = np.argsort(rows)
         if masks and self.job.masks is not None:
             order = order[self.job.masks.present[rows[order]]]
@@ -44,7 +44,7 @@ class Summary:
 
     def column(self, name: Key, masks: bool = False) -> Scores:
         phases, order, _, who = self._views[masks]
-        return who._replace(values=self.gathered.values(name, *phases)[order])
+        return who._replace(values=self.finished.values(name, *phases)[order])
 
     def table(self, skipped: list[Row]) -> list[Row]:
         """The rows of `Results.summary`. Those with no value are added to `skipped`."""
@@ -87,20 +87,20 @@ class Summary:
     def totals(self) -> tuple[list[Row], list[Row]]:
         """The mean removal curves, and a table's global importance."""
         found: dict[str, list[Row]] = {"curves": [], "importance": []}
-        for (kind, label, *rest), total in self.gathered.totals().items():
+        for (kind, label, *rest), total in self.finished.totals().items():
             means = total[:-1] / (total[-1] or np.nan)
             if kind == "curve" and total[-1]:
                 shares, heights = np.split(means, 2)
                 found["curves"].append({"explainer": label, "metric": rest[0], "shares": shares, "heights": heights})
             elif kind == "importance":
-                names = self.job.subject.features.names
+                names = self.job.reader.features.names
                 found[kind] += [
                     {"explainer": label, "feature": name, "share": share} for name, share in zip(names, means)
                 ]
         return found["curves"], found["importance"]
 
     def poolings(self) -> list[Row]:
-        if self.job.options.pooling != "all" or self.job.masks is None or not self.gathered.of("main"):
+        if self.job.options.pooling != "all" or self.job.masks is None or not self.finished.of("main"):
             return []
         labels = [label for label in dict(self.job.tasks("masked")) if label not in self.job.plan.controls]
         names = [
@@ -116,16 +116,16 @@ class Summary:
 
     def heatmaps(self, outcomes: Outcomes, names: list[Any] | None) -> list[Row]:
         """The index of the heatmaps. `names` are the classes as they are shown."""
-        job, kept = self.job, {row: found for done in self.gathered.batches for row, found in done.pictures.items()}
+        job, kept = self.job, {row: found for done in self.finished.batches for row, found in done.pictures.items()}
         if not kept:
             return []
-        lead = showcase.lead(job.plan)
+        lead = lead_task(job.plan)
         localised = self._localises(lead[1])
         gains = self.scores[lead].values * oriented(1, job.plan.metrics[lead[1]].better)
-        roles = showcase.roles(self._views[localised][2], gains, job.shown, kept, job.options.heatmaps)
+        roles = roles_of(self._views[localised][2], gains, job.shown, kept, job.options.heatmaps)
         targets = {
             row: int(done.values["target",][done.rows == row][0])
-            for done in self.gathered.batches
+            for done in self.finished.batches
             for row in done.pictures
         }
         index = []
@@ -135,7 +135,7 @@ class Summary:
                 entry: Row = {"file": f"{role}-{place}-sample-{safe(sample)}.png", "sample": sample, "role": role}
                 if names and outcomes.truth is not None:
                     entry["label"] = names[outcomes.truth[row]]
-                if names and job.subject.model:
+                if names and job.model:
                     entry["explained"] = names[targets[row]]
                 index.append(entry | {"lead": lead})
                 self.pictures[entry["file"]] = kept[row]

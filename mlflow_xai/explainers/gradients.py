@@ -13,64 +13,63 @@ from torch import Tensor
 
 from mlflow_xai.core.errors import Need, Skip
 from mlflow_xai.core.parameters import Count, NotNegative
-from mlflow_xai.explainers.query import Query, tuned
 from mlflow_xai.explainers.registry import method as explainer
-from mlflow_xai.model.network import GRADIENT_COST
+from mlflow_xai.explainers.request import Request, with_summed_gradient
+from mlflow_xai.predictors.model import GRADIENT_COST
 
 Rule = Literal["gausslegendre", "riemann_left", "riemann_right", "riemann_middle", "riemann_trapezoid"]
 
 
 def _gradients(parameter: str) -> Callable[..., float]:
-    return lambda query, **given: GRADIENT_COST * given[parameter]
+    return lambda request, **given: GRADIENT_COST * given[parameter]
 
 
 @explainer(Need.GRADIENTS, signed=False, paper="Simonyan et al. 2014", at_inputs=True)
-def saliency(query: Query, *, abs: bool = True) -> Tensor:
+def saliency(request: Request, *, abs: bool = True) -> Tensor:
     """The size of the gradient."""
-    return query.gradient.abs() if abs else query.gradient
+    return request.gradient.abs() if abs else request.gradient
 
 
 @explainer(Need.GRADIENTS, signed=True, paper="Shrikumar et al. 2016", at_inputs=True)
-def input_x_gradient(query: Query) -> Tensor:
+def input_x_gradient(request: Request) -> Tensor:
     """The input times the gradient."""
-    return query.inputs * query.gradient
+    return request.inputs * request.gradient
 
 
 @explainer(Need.GRADIENTS, signed=True, paper="Sundararajan et al. 2017", cost=_gradients("n_steps"))
 def integrated_gradients(
-    query: Query, baseline: Tensor, *, n_steps: Count = 50, method: Rule = "gausslegendre"
+    request: Request, baseline: Tensor, *, n_steps: Count = 50, method: Rule = "gausslegendre"
 ) -> Tensor:
     """The gradient, integrated along the straight path from the baseline."""
-    captum = tuned(IntegratedGradients(query.network))
-    size = query.pass_rows
+    size = request.pass_rows
 
-    def attribute(inputs: Tensor, target: Tensor, place: slice) -> Tensor:
-        return captum.attribute(
-            inputs, baseline[place], target, n_steps=n_steps, method=method, internal_batch_size=size
+    def attribute(part: Request, place: slice) -> Tensor:
+        return with_summed_gradient(IntegratedGradients(part.forward)).attribute(
+            part.leaf, baseline[place], part.target, n_steps=n_steps, method=method, internal_batch_size=size
         )
 
-    return query.in_passes(attribute).to(query.inputs.dtype)
+    return request.in_passes(attribute).to(request.inputs.dtype)
 
 
-def _check_noise(query: Query, stdevs: float | None, **_: object) -> None:
-    if not (query.scale if stdevs is None else query.continuous).any():
-        reason = "No column varies enough to take noise, so this would be plain saliency."
-        raise Skip(Need.CONTINUOUS, reason, "Give more rows, or for a single row, `stdevs`.")
+def _check_noise(request: Request, stdevs: float | None, **_: object) -> None:
+    if not (request.scale if stdevs is None else request.continuous).any():
+        reason = "No feature has a spread from which to size the noise, so this would be plain saliency."
+        raise Skip(Need.CONTINUOUS, reason, "Give `stdevs`.")
 
 
 @explainer(Need.GRADIENTS, signed=False, paper="Smilkov et al. 2017", check=_check_noise, cost=_gradients("nt_samples"))
 def smoothgrad(
-    query: Query,
+    request: Request,
     *,
     nt_samples: Count = 20,
     stdevs: NotNegative | None = None,
     nt_type: Literal["smoothgrad", "smoothgrad_sq", "vargrad"] = "smoothgrad",
 ) -> Tensor:
     """Saliency, averaged over noisy copies. Without `stdevs`, the noise is half a standard deviation of the data."""
-    total, squares = torch.zeros_like(query.inputs), torch.zeros_like(query.inputs)
-    for draws in query.draws(nt_samples):
-        noisy = query.inputs + _noise(query, "smoothgrad", stdevs, draws)
-        sizes = query.repeated(noisy).gradient.abs().reshape(noisy.shape)
+    total, squares = torch.zeros_like(request.inputs), torch.zeros_like(request.inputs)
+    for draws in request.draws(nt_samples):
+        noisy = request.inputs + _noise(request, "smoothgrad", stdevs, draws)
+        sizes = request.repeated(noisy).gradient.abs().reshape(noisy.shape)
         total += sizes.sum(0)
         squares += sizes.square().sum(0)
     mean, mean_square = total / nt_samples, squares / nt_samples
@@ -78,17 +77,17 @@ def smoothgrad(
 
 
 @explainer(Need.GRADIENTS, signed=True, paper="Lundberg and Lee 2017", cost=_gradients("n_samples"))
-def gradient_shap(query: Query, baseline: Tensor, *, n_samples: Count = 20, stdevs: NotNegative = 0.0) -> Tensor:
+def gradient_shap(request: Request, baseline: Tensor, *, n_samples: Count = 20, stdevs: NotNegative = 0.0) -> Tensor:
     """The distance from the baseline times the gradient, at random points between the two."""
-    total = torch.zeros_like(query.inputs)
-    for draws in query.draws(n_samples):
-        distance = query.inputs + _noise(query, "gradient_shap", stdevs, draws) - baseline
-        along = (query.stream("gradient_shap/path").uniform((1,) * (baseline.ndim - 1), draws) + 1) / 2
+    total = torch.zeros_like(request.inputs)
+    for draws in request.draws(n_samples):
+        distance = request.inputs + _noise(request, "gradient_shap", stdevs, draws) - baseline
+        along = (request.stream("gradient_shap/path").uniform((1,) * (baseline.ndim - 1), draws) + 1) / 2
         points = baseline + along * distance
-        total += (distance * query.repeated(points).gradient.reshape(points.shape)).sum(0)
+        total += (distance * request.repeated(points).gradient.reshape(points.shape)).sum(0)
     return total / n_samples
 
 
-def _noise(query: Query, purpose: str, stdevs: float | None, draws: range) -> Tensor:
-    size = query.scale / 2 if stdevs is None else stdevs * query.continuous
-    return query.stream(purpose).normal(tuple(query.inputs.shape[1:]), draws) * size
+def _noise(request: Request, purpose: str, stdevs: float | None, draws: range) -> Tensor:
+    size = request.scale / 2 if stdevs is None else stdevs * request.continuous
+    return request.stream(purpose).normal(tuple(request.inputs.shape[1:]), draws) * size

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from mlflow_xai.core.errors import Need
 from mlflow_xai.core.parameters import accepts
-from mlflow_xai.data.profile import Baseline
-from mlflow_xai.explainers.query import Query
-from mlflow_xai.model.network import GRADIENT_COST
+from mlflow_xai.explainers.request import Request
+from mlflow_xai.inputs.baseline import Baseline
+from mlflow_xai.predictors.model import GRADIENT_COST
 
 
 @dataclass(frozen=True)
 class Method:
-    """`function(query, [baseline,] **parameters)` gives attributions of the inputs' shape, or with one channel."""
+    """`function(request, [baseline,] **parameters)` gives attributions of the inputs' shape, or with one channel."""
 
     name: str
     function: Callable[..., Tensor]
@@ -25,13 +25,13 @@ class Method:
     """Whether its sign tells evidence for the target from evidence against. None if that is not known."""
     paper: str = ""
     check: Callable[..., object] | None = None
-    """`check(query, **parameters)` raises `Skip` where the method cannot be right."""
-    cost: Callable[..., float] = lambda query, **_: GRADIENT_COST
-    """`cost(query, **parameters)`: forward passes for one sample, to tell the time left."""
+    """`check(request, **parameters)` raises `Skip` where the method cannot be right."""
+    cost: Callable[..., float] = lambda request, **_: GRADIENT_COST
+    """`cost(request, **parameters)`: forward passes for one sample, to tell the time left."""
     blocks: Callable[..., Tensor] | None = None
-    """`blocks(query, **parameters)` numbers the blocks, in a method that gives each element its block's whole worth."""
+    """`blocks(request, **parameters)` numbers the blocks, if each element gets its block's whole worth."""
     at_inputs: bool = False
-    """Whether it reads `query.gradient`, which the pass that scores the inputs can then give."""
+    """Whether it reads `request.gradient`, which the pass that scores the inputs can then give."""
     declaring: Callable[..., Any] | None = None
     """The function whose signature holds the parameters, if that is not `function`."""
 
@@ -60,18 +60,21 @@ class Explainer:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     baseline: Baseline | None = None
 
-    def raw(self, query: Query) -> Tensor:
+    def asked(self, request: Request) -> Request:
+        """The request as the method gets it."""
+        return request.for_gradients if Need.GRADIENTS in self.method.needs else request
+
+    def raw(self, request: Request) -> Tensor:
         """The attributions as Captum gives them."""
-        embedded = query.model.embedded if Need.GRADIENTS in self.method.needs else None
-        asked = query.lifted if embedded else query
+        asked = self.asked(request)
         reference = [asked.reference(self.baseline)] if self.baseline else []
         found = self.method.function(asked, *reference, **self.parameters)
-        return embedded.lower(found) if embedded else found
+        return request.features.without_blanks(asked.to_features(found))
 
-    def __call__(self, query: Query) -> Tensor:
+    def __call__(self, request: Request) -> Tensor:
         """The attributions, with a block's worth shared among its elements so that sums count it once."""
-        found = self.raw(query)
+        found = self.raw(request)
         if self.method.blocks is None:
             return found
-        blocks = self.method.blocks(query, **self.parameters).expand_as(found[:1])
+        blocks = self.method.blocks(request, **self.parameters).expand_as(found[:1])
         return found / blocks.flatten().bincount()[blocks]

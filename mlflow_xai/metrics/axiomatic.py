@@ -23,8 +23,10 @@ from mlflow_xai.passes.removal import at_baseline
 )
 def completeness(batch: Batch, explanation: Explanation) -> Tensor:
     """How far do the attributions fall from adding up to the output's change from the baseline?"""
-    assert explanation.explainer.baseline is not None
-    change = batch.f(batch.scores).double() - batch.f(at_baseline(batch, explanation.explainer.baseline))
+    explainer = explanation.explainer
+    assert explainer.baseline is not None
+    removed = at_baseline(batch, explainer.baseline, explainer.asked(batch.request))
+    change = batch.f(batch.scores).double() - batch.f(removed)
     total = explanation.relevance.sum(1, dtype=torch.float64)
     return (total - change).abs() / torch.maximum(total.abs(), change.abs())
 
@@ -40,10 +42,11 @@ def completeness(batch: Batch, explanation: Explanation) -> Tensor:
 )
 def input_invariance(batch: Batch, explanation: Explanation, *, shift: Positive = 1.0) -> Tensor:
     """How much does the map change when all inputs are shifted and the model undoes the shift?"""
-    query, explainer = batch.query, explanation.explainer
-    amount = shift * query.scale
+    request, explainer = batch.request, explanation.explainer
+    amount = shift * request.scale
     shifted = batch.remember(
-        ("shifted", shift), lambda: replace(query, inputs=query.inputs + amount, model=query.model.shifted(amount))
+        ("shifted", shift),
+        lambda: replace(request, inputs=request.inputs + amount, model=request.model.shifted(amount)),
     )
     if explainer.baseline:
         explainer = replace(explainer, baseline=explainer.baseline.shifted(amount))

@@ -83,15 +83,15 @@ def insertion(batch: Batch, explanation: Explanation, *, steps: Count = 20) -> C
 
 
 def _road(batch: Batch, places: Tensor, fractions: tuple[float, ...], spread: float) -> Curve:
-    query, features = batch.query, batch.features
+    request, features = batch.request, batch.features
     levels = counts(features.count, fractions, places.device)
-    grain = batch.remember("road", lambda: query.stream("road").normal(features.shape)[0] * query.scale)
+    grain = batch.remember("road", lambda: request.stream("road").normal(features.shape)[0] * request.scale)
 
     def change(draws: range) -> Tensor:
         gone = features.spread(places < levels[draws.start : draws.stop, None, None])
-        return impute(query.inputs, gone).addcmul_(gone.to(grain.dtype), grain, value=spread)
+        return impute(request.inputs, gone).addcmul_(gone.to(grain.dtype), grain, value=spread)
 
-    held = batch.sweep(len(levels), change, lambda scores: (query.model.predicted(scores) == batch.target).double())
+    held = batch.sweep(len(levels), change, lambda scores: (request.model.predicted(scores) == batch.target).double())
     return Curve(held.mean(1), np.array(fractions), held)
 
 
@@ -139,8 +139,8 @@ def infidelity(
     batch: Batch, explanation: Explanation, *, radius: Positive = 0.1, draws: Count = 50, normalize: bool = True
 ) -> Tensor:
     """Read as a gradient, how badly does the map predict the output's response to small noise?"""
-    slopes = explanation.packed
-    parts = ((noise.offsets(batch, radius, some) * slopes).flatten(2).sum(2) for some in batch.query.draws(draws))
+    gradients = explanation.packed
+    parts = ((noise.offsets(batch, radius, some) * gradients).flatten(2).sum(2) for some in batch.request.draws(draws))
     foretold, falls = torch.cat(list(parts)).T.double(), noise.falls(batch, radius, draws).double()
     if normalize:
         foretold = foretold * ((foretold * falls).sum(1) / foretold.square().sum(1))[:, None]

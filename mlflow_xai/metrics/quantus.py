@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from mlflow_xai.core.errors import InputError, Need, first_line, unknown
 from mlflow_xai.core.isolation import seed_globals
 from mlflow_xai.core.ranking import pearson
-from mlflow_xai.explainers.query import Query
+from mlflow_xai.explainers.request import Request
 from mlflow_xai.metrics.registry import Metric
 from mlflow_xai.passes.batch import Batch, Explanation
 
@@ -109,13 +109,13 @@ def _constant(value: float, **_: Any) -> float:
 class _Scores(nn.Module):
     """The model without its layers, so that Quantus adds no softmax and takes none away."""
 
-    def __init__(self, query: Query, softmax: bool) -> None:
+    def __init__(self, request: Request, softmax: bool) -> None:
         super().__init__()
-        self.query, self.softmax, self.training = query, softmax, False
+        self.request, self.softmax, self.training = request, softmax, False
 
     def forward(self, inputs: Tensor) -> Tensor:
-        model = self.query.model
-        scores = model.scores(inputs.to(self.query.inputs).reshape(-1, *self.query.inputs.shape[1:]))
+        model = self.request.model
+        scores = self.request.scores(inputs.to(self.request.inputs).reshape(-1, *self.request.inputs.shape[1:]))
         return model.probabilities(scores) if self.softmax and model.width > 1 else scores
 
 
@@ -128,7 +128,7 @@ class _Bridge:
     softmax: bool
 
     def __call__(self, batch: Batch, explanation: Explanation, **given: Any) -> Tensor:
-        seeds, scores = batch.query.stream(self.name).seeds()[0], np.full(len(batch.target), np.nan)
+        seeds, scores = batch.request.stream(self.name).seeds()[0], np.full(len(batch.target), np.nan)
         maps, masks = explanation.packed, batch.masks if self.category == "localisation" else None
         if masks is not None:
             channels = batch.features.channels(maps)
@@ -136,27 +136,27 @@ class _Bridge:
             maps = (channels if channels.shape[1] == 1 else explanation.pooled()).reshape(len(maps), 1, *grid)
         usable = ~explanation.blank & (maps.flatten(1) != maps.flatten(1)[:, :1]).any(1)
         usable &= True if masks is None else masks.any(1)
-        with _mended():
+        with _with_corrections():
             for row in usable.nonzero()[:, 0].tolist():
                 seed_globals(int(seeds[row]))
-                query, mask = batch.query.part(slice(row, row + 1)), None if masks is None else masks[row : row + 1]
+                request, mask = batch.request.part(slice(row, row + 1)), None if masks is None else masks[row : row + 1]
                 try:
-                    scores[row] = self._score(query, explanation, _array(maps[row : row + 1]), mask, given)
+                    scores[row] = self._score(request, explanation, _array(maps[row : row + 1]), mask, given)
                 except (AssertionError, ValueError) as error:
                     cause = " ".join(str(error).split())
                     raise InputError(f"{PREFIX}{self.name} refuses this data or its parameters: {cause}") from error
         return torch.from_numpy(scores)
 
     def _score(
-        self, query: Query, explanation: Explanation, maps: np.ndarray, mask: Any, given: dict[str, Any]
+        self, request: Request, explanation: Explanation, maps: np.ndarray, mask: Any, given: dict[str, Any]
     ) -> float:
         measure = classes()[self.name](**given | _FIXED)
-        inputs = _array(query.inputs) if mask is None else np.zeros_like(maps)
+        inputs = _array(request.inputs) if mask is None else np.zeros_like(maps)
 
         def explain(inputs: np.ndarray, **_: Any) -> np.ndarray:
             state = np.random.get_state()  # a stochastic explainer seeds the generator that Quantus is drawing from
-            changed = torch.tensor(inputs).to(query.inputs).reshape(query.inputs.shape)
-            found = explanation.batch.attribute(explanation.explainer, replace(query, inputs=changed))
+            changed = torch.tensor(inputs).to(request.inputs).reshape(request.inputs.shape)
+            found = explanation.batch.attribute(explanation.explainer, replace(request, inputs=changed))
             np.random.set_state(state)
             return _array(found)
 
@@ -168,9 +168,9 @@ class _Bridge:
         if self.name == "SensitivityN":
             measure.custom_postprocess = partial(_within_the_sample, measure)
         (score,) = measure(
-            model=_Scores(query, self.softmax) if query.model else None,
+            model=_Scores(request, self.softmax) if request.model else None,
             x_batch=inputs,
-            y_batch=query.target.cpu().numpy(),
+            y_batch=request.target.cpu().numpy(),
             a_batch=maps,
             s_batch=None if mask is None else mask.cpu().numpy().reshape(maps.shape),
             channel_first=True,
@@ -187,7 +187,7 @@ def _array(values: Tensor) -> np.ndarray:
 
 
 @contextmanager
-def _mended() -> Iterator[None]:
+def _with_corrections() -> Iterator[None]:
     """Quantus refuses maps that are all negative, and its area needs a function that NumPy 2.4 has dropped."""
     with (
         warnings.catch_warnings(action="ignore"),

@@ -16,20 +16,20 @@ _NEEDS = {Need.MODEL, Need.EXPLAINER}
 _randomisation = partial(metric, "randomisation", better="lower", bounds=(-1, 1), default=True)
 
 
-@_randomisation(needs=_NEEDS, paper="Adebayo et al. 2018", calls=lambda stages: stages)
+@_randomisation(needs=_NEEDS | {Need.WEIGHTS}, paper="Adebayo et al. 2018", calls=lambda stages: stages)
 def model_parameter_randomisation(batch: Batch, explanation: Explanation, *, stages: Count = 5) -> Tensor:
     """How alike does the map stay when the model's layers are made random?"""
-    query = batch.query
-    if not query.model.stack:
+    request = batch.request
+    if not request.model.parameter_layers:
         return explanation.size[:, 0] * np.nan
-    queries = batch.remember(
+    requests = batch.remember(
         ("randomised", stages),
-        lambda: [replace(query, model=model) for model in query.model.randomised(stages, query.seed)],
+        lambda: [replace(request, model=model) for model in request.model.randomised(stages, request.seed)],
     )
-    return torch.stack([explanation.rank_correlation(explanation.again(stage)) for stage in queries]).nanmean(0)
+    return torch.stack([explanation.rank_correlation(explanation.again(stage)) for stage in requests]).nanmean(0)
 
 
 @_randomisation(needs=_NEEDS | {Need.THREE_CLASSES}, paper="Sixt et al. 2020", calls=lambda: 1)
 def random_logit(batch: Batch, explanation: Explanation) -> Tensor:
     """How alike is the map for another class, drawn at random?"""
-    return explanation.rank_correlation(explanation.again(batch.query.other))
+    return explanation.rank_correlation(explanation.again(batch.request.other))

@@ -12,7 +12,18 @@ from torch import Tensor
 from mlflow_xai.core.errors import InputError, Need, unknown
 
 CATEGORIES = ("faithfulness", "localisation", "robustness", "complexity", "randomisation", "axiomatic", "custom")
-NEEDS = ("model", "explainer", "masks", "classes", "three_classes", "grid", "image", "continuous", "baseline")
+NEEDS = (
+    "model",
+    "explainer",
+    "masks",
+    "classes",
+    "three_classes",
+    "grid",
+    "image",
+    "continuous",
+    "baseline",
+    "weights",
+)
 
 
 class Curve(NamedTuple):

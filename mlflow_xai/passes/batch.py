@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlflow_xai.core import ranking
-from mlflow_xai.core.features import Features
 from mlflow_xai.core.overlap import POOLINGS
-from mlflow_xai.data.profile import Baseline
-from mlflow_xai.explainers.custom import UserModel, as_users
-from mlflow_xai.explainers.query import Query
 from mlflow_xai.explainers.registry import Explainer
+from mlflow_xai.explainers.request import Request
+from mlflow_xai.inputs.baseline import Baseline
+from mlflow_xai.inputs.features import Features
 
 
 @dataclass(eq=False)
 class Batch:
-    query: Query
+    request: Request
     scores: Tensor
     """(rows, classes): f of the intact inputs. It has no columns if there is no model."""
     masks: Tensor | None
@@ -35,32 +34,32 @@ class Batch:
 
     @property
     def features(self) -> Features:
-        return self.query.features
+        return self.request.features
 
     @property
     def target(self) -> Tensor:
         """The position of the class that is explained, for each row."""
-        return self.query.target
+        return self.request.target
 
     @property
     def inputs(self) -> Any:
         """A copy of the inputs, as the user's model takes them."""
-        return as_users(self.features, self.query.inputs)
+        return self.features.as_given(self.request.inputs)
 
     @property
     def baseline(self) -> Any:
         """What removed features are replaced by, in the shape of `inputs`."""
-        return as_users(self.features, self.reference)
+        return self.features.as_given(self.reference)
 
     @cached_property
     def reference(self) -> Tensor:
         """The baseline of each row, in the engine's layout."""
-        return self.query.reference(self.removed)
+        return self.request.reference(self.removed)
 
     @property
-    def model(self) -> UserModel:
+    def model(self) -> nn.Module:
         """Gives (rows, classes), f for each class, for inputs like `inputs`."""
-        return UserModel(self.query.model.hookable)
+        return self.request.model.for_users(self.request.inputs, self.features)
 
     def remember[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make()`, worked out once for this batch."""
@@ -79,28 +78,28 @@ class Batch:
         return scores.gather(-1, self.target.expand(scores.shape[:-1])[..., None])[..., 0]
 
     def probability(self, scores: Tensor) -> Tensor:
-        return self.f(self.query.model.probabilities(scores))
+        return self.f(self.request.model.probabilities(scores))
 
     def sweep(self, count: int, change: Callable[[range], Tensor], read: Callable[[Tensor], Tensor]) -> Tensor:
         """(rows, count): `read(scores)` for each of the (draws, rows, ...) inputs that `change(draws)` makes."""
-        model, rows = self.query.model, len(self.target)
-        found = (model.scores(change(draws).flatten(0, 1)) for draws in self.query.draws(count))
+        request, rows = self.request, len(self.target)
+        found = (request.scores(change(draws).flatten(0, 1)) for draws in self.request.draws(count))
         return torch.cat([read(scores.unflatten(0, (-1, rows))) for scores in found]).T
 
     @cached_property
     def shuffle(self) -> Tensor:
         """(rows, features): the order in which ties fall."""
-        return self.query.stream("ties").permutation(self.features.count)
+        return self.request.stream("ties").permutation(self.features.count)
 
-    def attribute(self, explainer: Explainer, query: Query) -> Tensor:
-        found = explainer(query)
+    def attribute(self, explainer: Explainer, request: Request) -> Tensor:
+        found = explainer(request)
         return found if self.transform == "signed" else found.abs() if self.transform == "abs" else found.clamp(min=0)
 
 
 class Explanation:
     def __init__(self, batch: Batch, explainer: Explainer) -> None:
         self.batch, self.explainer = batch, explainer
-        found = batch.attribute(explainer, batch.query).contiguous()
+        found = batch.attribute(explainer, batch.request).contiguous()
         size = found.abs().flatten(1).amax(1)
         self.blank = ~(size.isfinite() & (size > 0))
         """Rows whose map is all zero or not finite. Their scores are undefined."""
@@ -111,7 +110,7 @@ class Explanation:
     @property
     def attributions(self) -> Any:
         """A copy of the attributions, in the shape of the inputs or with one channel."""
-        return as_users(self.batch.features, self.packed)
+        return self.batch.features.bundled(self.batch.features.unpack(self.packed))
 
     @cached_property
     def relevance(self) -> Tensor:
@@ -134,9 +133,9 @@ class Explanation:
             ("pooled", self.explainer.label, pool), lambda: pool(self.batch.features.channels(self.packed).double())
         )
 
-    def again(self, query: Query, explainer: Explainer | None = None) -> Tensor:
-        """(rows, features): the relevance for another query."""
-        return query.features.total(self.batch.attribute(explainer or self.explainer, query))
+    def again(self, request: Request, explainer: Explainer | None = None) -> Tensor:
+        """(rows, features): the relevance for another request."""
+        return request.features.total(self.batch.attribute(explainer or self.explainer, request))
 
     def change(self, relevance: Tensor) -> Tensor:
         """The relative L2 distance of (..., rows, features) from this relevance."""

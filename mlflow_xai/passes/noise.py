@@ -10,8 +10,13 @@ from mlflow_xai.passes.batch import Batch, Explanation
 
 def offsets(batch: Batch, radius: float, draws: range) -> Tensor:
     """(draws, rows, ...): within `radius` standard deviations of each column or channel."""
-    query = batch.query
-    return query.stream("noise").uniform(batch.features.shape, draws).to(query.inputs.dtype).mul_(radius * query.scale)
+    request = batch.request
+    return (
+        request.stream("noise")
+        .uniform(batch.features.shape, draws)
+        .to(request.inputs.dtype)
+        .mul_(radius * request.scale)
+    )
 
 
 def compare(
@@ -29,10 +34,10 @@ def compare(
 
     def run() -> dict[str, Tensor]:
         found: dict[str, list[Tensor]] = {explainer.label: [] for explainer in batch.rerun}
-        for some in batch.query.draws(draws):
-            query = batch.query.repeated(offsets(batch, radius, some).add_(batch.query.inputs))
+        for some in batch.request.draws(draws):
+            request = batch.request.repeated(offsets(batch, radius, some).add_(batch.request.inputs))
             for other in map(batch.explanation, batch.rerun):
-                noisy = other.again(query).unflatten(0, (len(some), -1))
+                noisy = other.again(request).unflatten(0, (len(some), -1))
                 found[other.explainer.label].append(measure(other, noisy, *settings))
         return {label: torch.cat(parts) for label, parts in found.items()}
 
@@ -43,7 +48,7 @@ def falls(batch: Batch, radius: float, draws: int) -> Tensor:
     """(rows, draws): the fall in f when the noise is taken off the input."""
 
     def run() -> Tensor:
-        noisy = batch.sweep(draws, lambda some: batch.query.inputs - offsets(batch, radius, some), batch.f)
+        noisy = batch.sweep(draws, lambda some: batch.request.inputs - offsets(batch, radius, some), batch.f)
         return batch.f(batch.scores)[:, None] - noisy
 
     return batch.remember(("falls", radius, draws), run)

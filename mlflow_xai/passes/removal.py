@@ -7,25 +7,27 @@ import torch
 from torch import Tensor
 
 from mlflow_xai.core.streams import seed_for
-from mlflow_xai.data.profile import Baseline
+from mlflow_xai.explainers.request import Request
+from mlflow_xai.inputs.baseline import Baseline
 from mlflow_xai.passes.batch import Batch, Explanation
 
 
 def without(batch: Batch, gone: Tensor) -> Tensor:
     """The inputs, less the features that are 1 in (draws, rows, features)."""
-    inputs = batch.query.inputs
+    inputs = batch.request.inputs
     return torch.lerp(inputs, batch.reference, batch.features.spread(gone.to(inputs.dtype)))
 
 
-def at_baseline(batch: Batch, baseline: Baseline) -> Tensor:
+def at_baseline(batch: Batch, baseline: Baseline, request: Request) -> Tensor:
     """(rows, classes): the scores with every feature removed."""
 
     def run() -> Tensor:
-        reference = batch.query.reference(baseline)
-        shared = baseline.values is not None and len(baseline.values) == 1
-        return batch.query.model.scores(reference[:1] if shared else reference).expand(len(reference), -1)
+        reference = request.reference(baseline)
+        if baseline.same_for_all_rows and all(values is None for values in request.features.originals):
+            return request.part(slice(1)).scores(reference[:1]).expand(len(reference), -1)
+        return request.scores(reference)
 
-    return batch.remember(("baseline", id(baseline)), run)
+    return batch.remember(("baseline", id(baseline), id(request)), run)
 
 
 def probabilities(batch: Batch, places: Tensor, counts: Tensor, keep: bool = False) -> Tensor:
@@ -42,7 +44,10 @@ def curve(batch: Batch, places: Tensor, steps: int, keep: bool = False) -> tuple
     """The shares from 0 to 1, and the target's probability at each. The two ends are the same for every explainer."""
     total = batch.features.count
     counts = np.linspace(0, total, min(steps, total) + 1).round()
-    ends = [batch.probability(scores)[:, None] for scores in (batch.scores, at_baseline(batch, batch.removed))]
+    ends = [
+        batch.probability(scores)[:, None]
+        for scores in (batch.scores, at_baseline(batch, batch.removed, batch.request))
+    ]
     inner = torch.tensor(counts[1:-1], dtype=torch.int32, device=places.device)
     middle = [probabilities(batch, places, inner, keep)] if len(inner) else []
     return counts / total, torch.cat([ends[keep], *middle, ends[not keep]], dim=1)
@@ -54,12 +59,12 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
     All rows share one design of subsets, which each sees through its own shuffle of the features. So a row's subsets
     are uniform draws, and a subset that the design repeats is run once.
     """
-    query, total = batch.query, batch.features.count
-    members, repeats = _design(query.seed, total, max(1, round(fraction * total)), runs, query.inputs.device)
-    shuffle = batch.remember("subset shuffle", lambda: query.stream("subsets").permutation(total))
+    request, total = batch.request, batch.features.count
+    members, repeats = _design(request.seed, total, max(1, round(fraction * total)), runs, request.inputs.device)
+    shuffle = batch.remember("subset shuffle", lambda: request.stream("subsets").permutation(total))
 
     def change(draws: range) -> Tensor:
-        chosen = query.inputs.new_zeros(len(draws), total).scatter_(1, members[draws.start : draws.stop], 1)
+        chosen = request.inputs.new_zeros(len(draws), total).scatter_(1, members[draws.start : draws.stop], 1)
         shape = len(draws), *shuffle.shape
         return without(batch, chosen[:, None].expand(shape).gather(2, shuffle.expand(shape)))
 
@@ -68,7 +73,7 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
         # The same input rounds differently at another place in a pass, which must not pass for an effect.
         size = torch.maximum(batch.f(batch.scores).abs(), batch.scores.amax(1).abs())
         rounding = 4 * torch.finfo(falls.dtype).eps * size
-        level = (falls.amax(1) - falls.amin(1) <= rounding) | query.is_at(batch.reference)
+        level = (falls.amax(1) - falls.amin(1) <= rounding) | request.is_at(batch.reference)
         return falls.masked_fill(level[:, None], 0)
 
     falls = batch.remember(("subsets", runs, fraction), run)

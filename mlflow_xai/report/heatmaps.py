@@ -11,7 +11,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
-from mlflow_xai.core.results import Picture, Results, Row
+from mlflow_xai.analyses.explanation_quality import ExplanationQuality
+from mlflow_xai.core.picture import Picture
+from mlflow_xai.core.results import Results, Row
 from mlflow_xai.report.style import AGAINST, FOR, GREY, INK, OUTLINE, legible
 from mlflow_xai.report.wording import number
 
@@ -29,7 +31,7 @@ type Panel = tuple[str, Image.Image]
 def draw(results: Results) -> dict[str, bytes]:
     """Each heatmap's file name to its PNG."""
     drawn = {}
-    for entry in results.record["heatmaps"]:
+    for entry in results[ExplanationQuality].heatmaps:
         found = results.pictures[entry["file"]]
         drawn[entry["file"]] = results.pictures[entry["file"]] = (
             found if isinstance(found, bytes) else _sheet(results, entry, found)
@@ -81,7 +83,7 @@ def _sheet(results: Results, entry: Row, pictures: list[Picture]) -> bytes:
     placed, y, width = [], GAP + LINE + 8, 0
     for picture in pictures:
         x = height = 0
-        for label, image in _panels(picture, results.record["data"]["kind"]):
+        for label, image in _panels(picture):
             lines = _captions(results, label, entry["sample"]) if picture is pictures[-1] else []
             lines = [",  ".join(lines)] if image.width == WIDE and lines else lines
             if x and x + image.width > WIDEST:
@@ -104,10 +106,8 @@ def _sheet(results: Results, entry: Row, pictures: list[Picture]) -> bytes:
     return file.getvalue()
 
 
-def _panels(picture: Picture, kind: str) -> Iterator[Panel]:
-    if kind == "text":
-        return _text(picture)
-    return {1: _bars, 2: _series, 3: _images}[picture.inputs.ndim](picture)
+def _panels(picture: Picture) -> Iterator[Panel]:
+    return {"bars": _bars, "lines": _series, "pixels": _images, "words": _text}[picture.style](picture)
 
 
 def _strength(values: np.ndarray) -> np.ndarray:
@@ -149,7 +149,7 @@ def _bars(picture: Picture) -> Iterator[Panel]:
     step, height = LINE + 2, len(top) * (LINE + 2)
     lines = []
     for feature in top:
-        value = picture.inputs[feature] if len(picture.inputs) else np.nan
+        value = picture.inputs[feature]
         marked = " (in mask)" if picture.mask is not None and picture.mask[feature] else ""
         lines.append(legible(picture.labels[feature], 32)[0] + ("" if np.isnan(value) else f" = {value:.4g}") + marked)
     names = Image.new("RGB", (int(max(100, *map(_measure, lines))) + 4, height), "white")

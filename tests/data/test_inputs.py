@@ -188,7 +188,6 @@ TABLE = pd.DataFrame(zoo.normal(8, 6), columns=list("abcdef"))
         (lambda: mlflow_xai.dataset(TABLE, [None, *LABELS[1:]]), {}, "`targets` is missing.*rows 0"),
         (lambda: mlflow_xai.dataset(TABLE, ids=[1] * 8), {}, "none twice"),
         (lambda: mlflow_xai.dataset(Augmented()), {}, "random transforms"),
-        (lambda: zoo.normal(3, 150, 2), {}, "channels_last=True"),
         (lambda: np.broadcast_to(np.float32(0), (1, 1, 9000, 9000)), {}, "67,108,864 values"),
         (lambda: TABLE, {"max_sample": 3}, "Did you mean 'max_samples'"),
         (lambda: TABLE, {"max_samples": 0}, "`max_samples` cannot be 0"),

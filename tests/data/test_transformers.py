@@ -70,4 +70,4 @@ def test_a_vision_transformer_reads_files_through_its_own_processor():
     results = zoo.evaluate(pipeline, mlflow_xai.dataset(files, labels, masks=np.ones((4, 24, 36), bool)))
     assert results.metrics["model/accuracy"] == results.metrics["xai/pointing_game/saliency"] == 1
     assert results.metrics["xai/model_parameter_randomisation/saliency"] < 0.9
-    assert "convolutional block" in results.skipped.query("explainer == 'gradcam'")["reason"].iloc[0]
+    assert "xai/pointing_game/gradcam" in results.metrics

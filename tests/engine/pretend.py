@@ -11,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mlflow_xai.model import exported
-from mlflow_xai.model.network import Network
+from mlflow_xai.predictors.pytorch import exported
+from mlflow_xai.predictors.pytorch.network import Network
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 STORAGES = weakref.WeakSet()  # they outlive a test in the engine's caches
@@ -85,6 +85,6 @@ def pretended_gpu():
         Pretend() as mode,
         mock.patch("torch.cuda.mem_get_info", return_value=(2**30, 2**30)),
         mock.patch.object(exported, "export", mode.during(exported.export, "paused")),
-        mock.patch.object(Network, "forward", mode.during(Network.forward, "in_a_pass")),
+        mock.patch.object(Network, "one_pass", mode.during(Network.one_pass, "in_a_pass")),
     ):
         yield

@@ -20,7 +20,7 @@ from mlflow_xai.metrics.registry import METRICS
 from tests import zoo
 from tests.engine.pretend import Misplaced, pretended_gpu
 from tests.explainers.test_against_captum import BUILT_IN, AsWritten
-from tests.model.test_forms import CODED, SERIES, Coded, Sequence, TwoInputs
+from tests.predictors.test_forms import CODED, SERIES, Coded, Sequence, TwoInputs
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")
 gpu = contextlib.nullcontext if torch.cuda.is_available() else pretended_gpu

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import mlflow_xai
-from mlflow_xai.engine import progress
+from mlflow_xai.core import progress
 from tests import zoo
 from tests.conftest import ROOT
 

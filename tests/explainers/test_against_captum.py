@@ -182,7 +182,7 @@ class Branch(nn.Module):
         (with_activation(nn.Sigmoid()), "lrp", "sigmoid"),
         (with_activation(Branch()), "deconvolution", "cannot trace"),
         (zoo.linear(zoo.normal(3, 432)), "guided_backprop", "no ReLU"),
-        (zoo.linear(zoo.normal(3, 432)), "gradcam", "convolutional block"),
+        (zoo.linear(zoo.normal(3, 432)), "gradcam", "no feature map"),
     ],
 )
 def test_a_method_that_cannot_be_right_is_skipped_and_explain_raises(model, name, reason):

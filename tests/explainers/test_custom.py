@@ -18,7 +18,7 @@ def test_a_callable_scores_as_the_built_in_that_it_spells_out():
         return attr.LayerAttribution.interpolate(coarse, (12, 12), "bilinear")[:, 0].detach().numpy()
 
     mine, built_in = (zoo.evaluate(zoo.cnn(), zoo.image_data(), explainers={"gradcam": how}) for how in (own, {}))
-    zoo.assert_same_scores(mine, built_in)
+    zoo.assert_same_scores(mine, built_in, 5e-3)  # rounding reorders the near ties of an upsampled map
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,7 @@ import torch
 from torch import nn
 
 import mlflow_xai
-from mlflow_xai.config import Options
 from mlflow_xai.core.errors import Need
-from mlflow_xai.engine.subject import with_model
 from mlflow_xai.metrics.registry import METRICS
 from tests import zoo
 from tests.metrics import formulas
@@ -28,9 +26,7 @@ def suite():
 
 @pytest.fixture(scope="module")
 def samples():
-    with torch.no_grad():
-        opened = with_model(zoo.cnn(), DATA.samples, Options(), torch.device("cpu"), None).model
-    randomised = [variant.plain for variant in opened.randomised(5, 0)]
+    randomised = [variant.forward.module for variant in zoo.opened(zoo.cnn(), X).randomised(5, 0)]
     moments = X.mean((0, 2, 3))[:, None, None], X.std((0, 2, 3))[:, None, None]
     return [formulas.Sample(zoo.cnn(), X[row], MASKS[row], row, *moments, randomised) for row in range(ROWS)]
 

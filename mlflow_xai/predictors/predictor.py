@@ -1,0 +1,68 @@
+"""What gives the predictions. Each kind of model is a subclass, in a module of its own in this package."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlflow_xai.config import Options
+from mlflow_xai.core.discovery import subclasses
+from mlflow_xai.data.labels import labelled
+from mlflow_xai.data.outcomes import Outcomes
+from mlflow_xai.data.samples import Samples
+from mlflow_xai.predictors.model import NO_MODEL, Model, PassCounter
+
+
+class Predictor:
+    """The model as it was given. Accuracy and fairness rest on this alone, whether or not it can be explained."""
+
+    last_resort: ClassVar[bool] = False
+    """Whether it is asked only after all other kinds."""
+
+    width: int | None = None
+    """The number of classes, or 1 for a regressor, if `predict` gives scores. Else `outcomes` has the predictions."""
+    class_names: list[Any] | None = None
+    """The model's own names for its classes."""
+    notes: tuple[str, ...] = ()
+    counter: PassCounter | None = None
+
+    def __init__(self, model: Any, samples: Samples, options: Options, device: torch.device) -> None:
+        """Refuses a model that does not run on the data."""
+
+    @classmethod
+    def accepts(cls, model: Any) -> bool:
+        raise NotImplementedError
+
+    def outcomes(self, samples: Samples, options: Options) -> Outcomes:
+        """The classes and the labels, with the predictions that are not left to `predict`."""
+        return labelled(samples, options, self.width, self.class_names)
+
+    def predict(self, rows: np.ndarray) -> Tensor:
+        """(rows, classes): f for each class, from the inputs as the data holds them."""
+        raise NotImplementedError
+
+    def batches(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
+        """The rows, in groups that `predict` takes."""
+        raise NotImplementedError
+
+    def explainable(self, samples: Samples, options: Options, is_reference: bool = True) -> Model:
+        """The model as a function of its features. Raises `Skip` if it has no such form."""
+        raise NO_MODEL
+
+    def as_attributions(self, by_input: list[list[Tensor]]) -> list[Tensor]:
+        """What `explain` returns, from each input's attributions for each row."""
+        return [torch.stack(rows) for rows in by_input]
+
+    def to(self, device: torch.device) -> Self:
+        return self
+
+    def identity(self) -> Iterator[Any]:
+        """All that its scores depend on, for the cache's key."""
+        yield from ()
+
+
+def open_predictor(model: Any, samples: Samples, options: Options, device: torch.device) -> Predictor:
+    kinds = sorted(subclasses(Predictor), key=lambda kind: kind.last_resort)
+    return next(kind for kind in kinds if kind.accepts(model))(model, samples, options, device)

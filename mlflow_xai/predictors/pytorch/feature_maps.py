@@ -1,0 +1,114 @@
+"""Catches the feature map that Grad-CAM reads, in a pass through the model as it was given."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from mlflow_xai.predictors.pytorch.calls import Interceptor, layer_output, tensors_in
+
+_ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
+_MOVES_AXES = ("permute", "transpose", "movedim", "moveaxis", "swapaxes")
+_RESIZES = ("pool", "upsample", "interpolate", "pad")
+
+
+class FeatureMap(NamedTuple):
+    values: Tensor
+    edge: GradientEdge
+    channel_axis: int | None
+    """None where no convolution has shown it."""
+
+    def on_grid(self, values: Tensor, grid: tuple[int, ...]) -> Tensor | None:
+        """Values of this map's shape as (rows, channels, *positions) over an input of that grid, if they lie on one."""
+        if values.ndim == len(grid) + 2:
+            fits_last = _proportional(values.shape[1:-1], grid) and not _proportional(values.shape[2:], grid)
+            return values.movedim(self.channel_axis or (-1 if fits_last else 1), 1)
+        if values.ndim != 3 or len(grid) != 2:
+            return None
+        # Tokens: the patches in reading order, after any class and register tokens.
+        height = math.isqrt(values.shape[1] * grid[0] // grid[1])
+        width = height * grid[1] // grid[0]
+        if height * width < 2 or not _proportional((height, width), grid):
+            return None
+        return values[:, -height * width :].unflatten(1, (height, width)).movedim(-1, 1)
+
+
+def _proportional(sides: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    return len(sides) == len(grid) and all(n * grid[0] == sides[0] * m for n, m in zip(sides, grid))
+
+
+class MapCatcher(Interceptor):
+    """Keeps the last output of the layer of that name, or by default the last map that still has its positions.
+
+    After attention that is the input of the last block, since only the class token reads that block's output.
+    """
+
+    def __init__(self, layer: str | None, rows: int) -> None:
+        super().__init__()
+        self.layer, self.rows = layer, rows
+        self.found: FeatureMap | None = None
+        self._channel_axes: dict[int, tuple[Tensor, int]] = {}
+        self._normalised: FeatureMap | None = None
+
+    def on_call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == "layer_output":
+            if args[1] == self.layer:
+                self.found = self._caught(args[0], copy=True)  # a later layer may work in place
+            return None
+        result = function(*args, **kwargs)
+        first = next(tensors_in(result), None)
+        if first is None or first.ndim < 3 or not first.requires_grad:
+            return result
+        axis = self._channel_axis(name, function, args, kwargs, first)
+        if axis is not None:
+            self._channel_axes[id(first)] = first, axis
+        if self.layer is None:
+            if name in _ATTENTION or (name == "softmax" and first.ndim == 4 and axis is None):
+                self.found = self._normalised
+            elif name == "layer_norm" and len(first) == self.rows:
+                self._normalised = self._caught(first)
+            if axis is not None and not name.startswith("adaptive") and first[0].numel() > first.shape[axis]:
+                self.found = self._caught(first)
+        return result
+
+    def _caught(self, output: Tensor, copy: bool = False) -> FeatureMap | None:
+        if not output.requires_grad or len(output) != self.rows:
+            return None
+        axis = self._channel_axes.get(id(output), (None, None))[1]
+        return FeatureMap(output.clone() if copy else output, get_gradient_edge(output), axis)
+
+    def _channel_axis(self, name: str, function: Any, args: Any, kwargs: Any, result: Tensor) -> int | None:
+        """The axis of the channels, if the result comes from a convolution or from another such map."""
+        if name.startswith("conv"):
+            return 1
+        for operand in tensors_in([args, list(kwargs.values())]):
+            axis = self._channel_axes.get(id(operand), (None, None))[1]
+            if axis is None or operand.ndim != result.ndim:
+                continue
+            if name in _MOVES_AXES:
+                marker = torch.empty([1 + (n == axis) for n in range(operand.ndim)], device="meta")
+                return function(marker, *args[1:], **kwargs).shape.index(2)
+            positions = [tensor.shape[1:axis] + tensor.shape[axis + 1 :] for tensor in (operand, result)]
+            if positions[0] == positions[1] or any(word in name for word in _RESIZES):
+                return axis
+        return None
+
+
+@contextmanager
+def announcing(modules: list[nn.Module], layer: str) -> Iterator[None]:
+    """Has the layer of that name announce its output, as an exported model's layers do."""
+
+    def announce(_: nn.Module, __: Any, output: Any) -> None:
+        for tensor in list(tensors_in(output))[:1]:
+            layer_output(tensor, layer)
+
+    hooks = [module.get_submodule(layer).register_forward_hook(announce) for module in modules]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
