@@ -88,7 +88,8 @@ def explainable(
         probe_rows=reader.batches(rows, len(rows))[0],
         parameter_layers=trial.layers,
         convolution_weights=weights,
-        operations=frozenset(call.name for call in trial.calls),
+        has_convolutions=any(call.name.startswith("conv") for call in trial.calls),
+        has_attention=roles.has_attention(trial.calls),
         layer_names=tuple(name for name, _ in module.named_modules() if name)
         if graph is None
         else exported.layer_names(graph),

@@ -48,7 +48,7 @@ class ConnectedGradients(Interceptor):
                 return first
             if name in _EXITS:
                 self.has_left_torch, args = True, (first.detach(), *args[1:])
-        if "out" in kwargs and any(value.requires_grad for value in tensors_in(args)):
+        if kwargs.get("out") is not None and any(value.requires_grad for value in tensors_in(args)):
             return kwargs.pop("out").copy_(function(*args, **kwargs))
         return function(*args, **kwargs)
 

@@ -33,7 +33,8 @@ class TorchModel(Model):
     parameter_layers: list[list[str]]
     """The names of the parameters, layer by layer in the order in which they run."""
     convolution_weights: frozenset[str]
-    operations: frozenset[str]
+    has_convolutions: bool
+    has_attention: bool
     layer_names: tuple[str, ...]
     is_exported: bool
     graph: fx.GraphModule | None
@@ -65,7 +66,8 @@ class TorchModel(Model):
         return self.no_gradient if need in (Need.GRADIENTS, Need.LAYERS) else None
 
     def suits(self, explainer: str) -> bool:
-        return explainer != "gradcam" or any(name.startswith("conv") for name in self.operations)
+        needed = {"gradcam": self.has_convolutions or self.has_attention, "attnlrp": self.has_attention}
+        return needed.get(explainer, True)
 
     @property
     def layers(self) -> Layers:

@@ -20,6 +20,7 @@ _REARRANGING = frozenset({
 })
 _ADDING = frozenset({"cat", "concat", "stack", "hstack", "column_stack", "add", "add_", "sub", "sub_", "__setitem__"})
 # fmt: on
+FUSED_ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
 _INDEXING = frozenset({"__getitem__", "index", "index_select"})
 _ACROSS_POSITIONS = ("cum", "sort", "argsort", "softmax", "matmul", "linear", "conv", "pad")
 _STEERING = ("softmax", "attention", "masked_fill", "pack_padded", "index", "gather", "scatter", "_like")
@@ -115,3 +116,13 @@ def channels_last(calls: Sequence[Call], given: tuple[int, ...]) -> bool | None:
                 return shape == moved
             return None
     return None
+
+
+def has_attention(calls: Sequence[Call]) -> bool:
+    """Whether the pass has fused attention, or a softmax over positions that a matrix product follows."""
+    weighed = False
+    for call in calls:
+        if call.name in FUSED_ATTENTION or (weighed and call.name in ("matmul", "__matmul__", "bmm", "einsum")):
+            return True
+        weighed |= call.name == "softmax" and call.result.ndim > 2
+    return False
