@@ -102,7 +102,7 @@ def default_explainers(model: Model | Skip, samples: Samples) -> list[Choice]:
         return []
     names = ["integrated_gradients", "input_x_gradient"]
     if isinstance(model, Model):
-        names += filter(model.suits, model.reader.features.default_explainers)
+        names += filter(model.suits, (*model.reader.features.default_explainers, "attnlrp"))
         names += ["feature_ablation"] if model.lacks(Need.GRADIENTS) else []
     return [choose_explainer(name, {}) for name in names]
 
