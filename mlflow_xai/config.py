@@ -13,7 +13,7 @@ from mlflow_xai.core.overlap import DEFAULT_POOLING, POOLINGS
 
 _NAMING = {"classes", "target", "favorable_label", "privileged", "features", "categorical", "output", "metric_prefix"}
 _NAMING |= {"inputs", "targets", "predictions", "masks", "sensitive", "weights", "clusters", "ids"}
-_NAMING |= {"intersect", "slice_by", "accept"}
+_NAMING |= {"intersect", "slice_by", "accept", "show"}
 """The options that hold names of classes, groups or columns."""
 
 
@@ -152,6 +152,7 @@ class Options(_Strict):
     batch_size: int | None = Field(default=None, ge=1)
     device: Annotated[str | None, BeforeValidator(lambda value: value and str(value))] = None
     heatmaps: int = Field(default=12, ge=0, le=1000)
+    show: Annotated[Names, Field(max_length=1000)] = []
     progress: bool = True
     metric_prefix: str = Field(default="", pattern=r"^([\w\-][\w.\- ]*/?)*$", max_length=40)
     step: int | None = Field(default=None, ge=0)

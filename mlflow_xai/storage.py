@@ -1,7 +1,7 @@
 """Results as a folder of files, which is what a run stores. `docs/storage.md` gives the format."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,10 @@ SUMMARY, SAMPLES, HEATMAPS, FIGURES = "summary.json", "samples.json", "heatmaps"
 _ROWS_AT_ONCE = 2**16
 
 
-def write(results: Results, folder: Path) -> None:
+def write(results: Results, folder: Path, origin: Mapping[str, str] | None = None) -> None:
+    """`origin` heads the report."""
     write_numbers(results, folder)
-    write_pictures(results, folder)
+    write_pictures(results, folder, origin)
 
 
 def write_numbers(results: Results, folder: Path) -> None:
@@ -45,10 +46,10 @@ def _save(folder: Path, images: dict[str, bytes]) -> None:
         (folder / Path(name).name).write_bytes(image)
 
 
-def write_pictures(results: Results, folder: Path) -> None:
+def write_pictures(results: Results, folder: Path, origin: Mapping[str, str] | None = None) -> None:
     _save(folder / HEATMAPS, heatmaps.draw(results))
-    _save(folder / FIGURES, drawn := figures.draw(results))
-    (folder / "report.html").write_text(page.report(results, drawn), encoding="utf-8")
+    _save(folder / FIGURES, figures.draw(results))
+    (folder / "report.html").write_text(page.report(results, origin), encoding="utf-8")
 
 
 def _table(results: Results) -> Iterator[str]:
@@ -81,10 +82,11 @@ def read(fetch: Callable[[str], Path]) -> Results:
     for names, rows in table.groupby(["explainer", "metric"], sort=False):
         clusters = rows["cluster"].to_numpy() if "cluster" in rows else None
         scores[names] = Scores(rows["sample"].to_numpy(), rows["value"].to_numpy(float, na_value=np.nan), clusters)
-    folder = fetch(HEATMAPS) if record["heatmaps"] else Path()
-    files = {entry["file"]: folder / Path(entry["file"]).name for entry in record["heatmaps"]}
+    indices = {name: record.get(name, []) for name in ("heatmaps", "named_samples")}
+    folder = fetch(HEATMAPS) if any(indices.values()) else Path()
+    files = {entry["file"]: folder / Path(entry["file"]).name for index in indices.values() for entry in index}
     # A rescue may have saved the numbers alone.
-    record["heatmaps"] = [entry for entry in record["heatmaps"] if files[entry["file"]].is_file()]
+    record |= {name: [entry for entry in index if files[entry["file"]].is_file()] for name, index in indices.items()}
     found = []
     for kind in analyses.kinds():
         names = record["images"].get(kind.__name__, [])

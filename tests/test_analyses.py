@@ -61,7 +61,7 @@ def test_one_file_gives_keys_a_table_images_and_a_section_that_a_run_keeps(store
     assert loaded.analyses == results.analyses
     page = loaded._repr_html_()
     assert page == results._repr_html_()
-    assert "Who won?" in page and "data:image/png" in page and "&lt;script" not in page
+    assert "Who won?" in page and "data:image/png" in page and "&amp;lt;script&amp;gt;" in page
     assert list(mlflow_xai.load(VERSION_1).votes) == ["target", "n"]
 
 

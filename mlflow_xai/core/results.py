@@ -73,6 +73,8 @@ class RunInfo:
     options: Row
     """As `config.yaml` has them."""
     skipped: list[Row]
+    model: str | None = None
+    """The name of the model's class."""
 
     @property
     def metric_prefix(self) -> str:

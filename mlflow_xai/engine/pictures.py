@@ -1,11 +1,14 @@
 """Chooses the samples that are drawn as heatmaps, and keeps what it takes to draw them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 
+from mlflow_xai.core.errors import InputError, listing
 from mlflow_xai.core.picture import Picture
+from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine.plan import Plan
 from mlflow_xai.inputs.kind import Drawing
 from mlflow_xai.inputs.reader import Reader
@@ -20,26 +23,33 @@ def lead_task(plan: Plan) -> tuple[str, str]:
     return next((task for name in _LEADS for task in own if task[1] == name), own[0])
 
 
+def named_rows(samples: Samples, names: Sequence[object]) -> np.ndarray:
+    """The rows that have these ids, or these positions where there are no ids."""
+    wanted = list(dict.fromkeys(map(str, names)))
+    known = (range(samples.size) if samples.ids is None else samples.ids) if wanted else ()
+    rows = pd.Index(map(str, known)).get_indexer(wanted)
+    if missing := [name for name, row in zip(wanted, rows) if row < 0]:
+        remedy = (
+            f"Give positions below {samples.size}, or set `ids`." if samples.ids is None else "Give values of `ids`."
+        )
+        raise InputError(f"`show` names {listing(missing)}, which no sample is called. {remedy}")
+    return rows
+
+
 def extremes(scores: np.ndarray, heatmaps: int) -> tuple[np.ndarray, np.ndarray]:
     """The places of the lowest and of the highest scores, as many as could be drawn. Ties go to the earlier."""
-    count = min(heatmaps // 3 + typical_count(heatmaps), np.count_nonzero(~np.isnan(scores)))
+    count = min(heatmaps // 3, np.count_nonzero(~np.isnan(scores)))
     return np.argsort(scores, kind="stable")[:count], np.argsort(-scores, kind="stable")[:count]
-
-
-def typical_count(heatmaps: int) -> int:
-    return heatmaps - 2 * (heatmaps // 3)
 
 
 def roles_of(
     rows: np.ndarray, gains: np.ndarray, shown: np.ndarray, kept: Collection[int], heatmaps: int
 ) -> dict[int, str]:
-    """Row to "typical", "worst" or "best". The typical ones are chosen by the seed alone, so runs share them."""
-    shown_rows = [row for row in shown.tolist() if row in kept]
-    chosen = dict.fromkeys(shown_rows[: typical_count(heatmaps)], "typical")
-    for role, places in zip(("worst", "best"), extremes(gains, heatmaps)):
-        fresh = [row for row in rows[places].tolist() if row not in chosen and row in kept]
-        chosen |= dict.fromkeys(fresh[: heatmaps // 3], role)
-    spare = [row for row in shown_rows if row not in chosen]
+    """Row to "worst", "best" or "typical". Typical ones come in the seed's order, so runs share most of them."""
+    drawable = np.isin(rows, list(kept))
+    worst, best = (rows[drawable][places].tolist() for places in extremes(gains[drawable], heatmaps))
+    chosen = dict.fromkeys(worst, "worst") | {row: "best" for row in best if row not in worst}
+    spare = [row for row in shown.tolist() if row in kept and row not in chosen]
     return chosen | dict.fromkeys(spare[: heatmaps - len(chosen)], "typical")
 
 

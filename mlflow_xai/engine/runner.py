@@ -22,6 +22,7 @@ from mlflow_xai.engine.cache import Cache
 from mlflow_xai.engine.context import Context
 from mlflow_xai.engine.draw import draw, shuffled_rows
 from mlflow_xai.engine.job import Job, Phase
+from mlflow_xai.engine.pictures import named_rows
 from mlflow_xai.engine.preparation import Prepared, prepare
 from mlflow_xai.engine.redaction import redacted
 from mlflow_xai.engine.schedule import FinishedWork, Schedule
@@ -81,6 +82,8 @@ class Evaluation:
         self.deadline = options.time_budget and time.monotonic() + options.time_budget
         self.options, self.wanted = options, catalogue.choose_metrics(options)
         self.samples = samples
+        self.model_class = None if model is None else type(model).__name__
+        named_rows(samples, options.show)
         self.attributes = attributes(samples.sensitive, options)
         prepared = prepare(model, samples, options, self.wanted)
         self.outcomes, self.plan, self.reader = prepared.outcomes, prepared.plan, prepared.reader
@@ -177,7 +180,7 @@ class Evaluation:
         options = plain(redacted(self._resolved(), samples, self.attributes, self.reader))
         # An analysis that was interrupted and taken again may have listed a skip twice.
         skipped = list({repr(row): row for row in context.skipped}.values())
-        return RunInfo(why_partial, list(self.notes), data, _versions(), options, skipped)
+        return RunInfo(why_partial, list(self.notes), data, _versions(), options, skipped, self.model_class)
 
     def _resolved(self) -> Row:
         """Every option, with the explainers and the metrics spelled out."""

@@ -61,12 +61,41 @@ class Panel(NamedTuple):
     subtitle: str = ""
 
 
+class Chart(NamedTuple):
+    """A bar with its interval for each label, in each panel. It is stored as a PNG, and is HTML in the report."""
+
+    title: str
+    labels: Sequence[str]
+    colours: Sequence[str]
+    panels: Sequence[Panel]
+
+
+def charts(results: Results) -> dict[str, Chart]:
+    quality = results[ExplanationQuality]
+    return dict([*_scores(quality), *_importance(quality), *_rates(results), *_slices(results)])
+
+
 def draw(results: Results) -> dict[str, bytes]:
     """Each figure's file name to its PNG."""
-    quality = results[ExplanationQuality]
     with matplotlib.style.context(["default", _STYLE]):
-        figures = [*_scores(quality), *_curves(quality), *_importance(quality), *_rates(results), *_slices(results)]
-        return {f"{name}.png": png(figure) for name, figure in figures}
+        figures = [(name, bars(*chart)) for name, chart in charts(results).items()]
+        return {f"{name}.png": png(figure) for name, figure in [*figures, *_curves(results[ExplanationQuality])]}
+
+
+def in_percent(panel: Panel) -> list[Row]:
+    """For each label: its `text`, and where its bar and its interval lie, in percent of the panel's width."""
+    values = np.array(panel.values, dtype=float)
+    known = np.nan_to_num(values)
+    least = min(0, known.min())
+    zero, places = (100 * (part - least) / ((max(0, known.max()) - least) or 1) for part in (0, known))
+    return [
+        {
+            "text": number(given[0]) if given[0] is not None or given[1] is None else "",
+            "bar": (min(zero, value), abs(value - zero)),
+            "interval": (low, high - low) if np.isfinite(raw).all() else None,
+        }
+        for given, raw, (value, low, high) in zip(panel.values, values, places)
+    ]
 
 
 def png(figure: Figure) -> bytes:
@@ -101,7 +130,6 @@ def _heading(axes: Axes, title: str, subtitle: str) -> None:
 
 
 def bars(title: str, labels: Sequence[str], colours: Sequence[str], panels: Sequence[Panel]) -> Figure:
-    """A bar with its interval for each label, in each panel."""
     left = 0.3 + 0.075 * max(len(legible(label, 36)[0]) for label in labels)
     figure, all_axes = _grid(title, len(panels), left, 0.27 * len(labels) + 0.1)
     places = range(len(labels))
@@ -132,13 +160,13 @@ def _cells(row: Row | None, name: str, interval: str = "ci") -> Sequence[float |
     return _ABSENT if row is None else (row.get(name), row.get(f"{interval}_low"), row.get(f"{interval}_high"))
 
 
-def _colours(quality: ExplanationQuality) -> dict[str, str]:
+def colours_of(quality: ExplanationQuality) -> dict[str, str]:
     about = quality.explainers
     return {label: GREY if about[label].control else PALETTE[n % len(PALETTE)] for n, label in enumerate(about)}
 
 
-def _scores(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
-    about, colours = quality.about, _colours(quality)
+def _scores(quality: ExplanationQuality) -> Iterator[tuple[str, Chart]]:
+    about, colours = quality.about, colours_of(quality)
     for category in dict.fromkeys(about[row["metric"]].category for row in quality.summary):
         rows = {(r["metric"], r["explainer"]): r for r in quality.summary if about[r["metric"]].category == category}
         labels = [label for label in colours if any(label == graded for _, graded in rows)]
@@ -152,11 +180,11 @@ def _scores(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
         ]
         named = [f"{label} (control)" if quality.explainers[label].control else label for label in labels]
         title = f"{category.capitalize()}: means with 95% intervals"
-        yield f"scores-{category}", bars(title, named, [colours[label] for label in labels], panels)
+        yield f"scores-{category}", Chart(title, named, [colours[label] for label in labels], panels)
 
 
 def _curves(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
-    metrics, colours = list(dict.fromkeys(curve["metric"] for curve in quality.curves)), _colours(quality)
+    metrics, colours = list(dict.fromkeys(curve["metric"] for curve in quality.curves)), colours_of(quality)
     if not metrics:
         return
     figure, all_axes = _grid("Removal curves", len(metrics), 0.5, 2.3, right=1.9)
@@ -183,7 +211,7 @@ def _curves(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
     yield "removal-curves", figure
 
 
-def _importance(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
+def _importance(quality: ExplanationQuality) -> Iterator[tuple[str, Chart]]:
     shares: dict[str, list[float | None]] = {}
     for row in quality.importance:
         shares.setdefault(row["explainer"], []).append(row["share"])
@@ -191,26 +219,26 @@ def _importance(quality: ExplanationQuality) -> Iterator[tuple[str, Figure]]:
         top = np.argsort(-np.nansum(np.array(list(shares.values()), dtype=float), 0), kind="stable")[:_MOST_FEATURES]
         names = [quality.importance[feature]["feature"] for feature in top]
         panels = [Panel(label, [(values[feature], None, None) for feature in top]) for label, values in shares.items()]
-        yield "importance", bars("Global importance: mean share of the attribution", names, PALETTE[:1], panels)
+        yield "importance", Chart("Global importance: mean share of the attribution", names, PALETTE[:1], panels)
 
 
-def _rates(results: Results) -> Iterator[tuple[str, Figure]]:
+def _rates(results: Results) -> Iterator[tuple[str, Chart]]:
     positive = results.run.data.positive_class
     for attribute in results[Fairness].attributes:
         rows, _ = results[Fairness].listed(attribute)
         rows = rows if len(rows) <= _MOST_GROUPS else sorted(rows, key=lambda row: -row["n"])[:_MOST_GROUPS]
         rates = [rate for rate in RATES if rows and rate in rows[0]][:6]
-        panels = [Panel(rate, [_cells(row, rate, f"{rate}_ci") for row in rows]) for rate in rates]
+        panels = [Panel(rate.replace("_", " "), [_cells(row, rate, f"{rate}_ci") for row in rows]) for rate in rates]
         labels = [f"{row['group']} ({row['n']:,}{', small' * row['small']})" for row in rows]
         title = f"By {attribute}, with 95% intervals" + ("" if positive is None else f"; positive is {positive}")
         if panels:
             yield (
                 f"rates-{safe(attribute)}",
-                bars(title, labels, [GREY if row["small"] else PALETTE[0] for row in rows], panels),
+                Chart(title, labels, [GREY if row["small"] else PALETTE[0] for row in rows], panels),
             )
 
 
-def _slices(results: Results) -> Iterator[tuple[str, Figure]]:
+def _slices(results: Results) -> Iterator[tuple[str, Chart]]:
     sliced = [row for row in results[Fairness].fairness if "slice" in row]
     for attribute in dict.fromkeys(row["of"] for row in sliced):
         rows = {(row["metric"], row["slice"]): row for row in sliced if row["of"] == attribute}
@@ -220,4 +248,4 @@ def _slices(results: Results) -> Iterator[tuple[str, Figure]]:
             for name in [name for name in _SLICED if name in metrics] or metrics[:4]
         ]
         title = f"Gaps by {attribute} within each group of {results.run.options['slice_by']}"
-        yield f"slices-{safe(attribute)}", bars(title, labels, PALETTE[:1], panels)
+        yield f"slices-{safe(attribute)}", Chart(title, labels, PALETTE[:1], panels)

@@ -1,21 +1,24 @@
 """One PNG for each sample that is shown: the input, and each explainer beside it with its scores.
 
-They are drawn with Pillow, which takes a tenth of Matplotlib's time.
+They are drawn with Pillow, which takes a tenth of Matplotlib's time. Each PNG also lists its panels in a text chunk,
+so that a page can lay them out as HTML, for a stored run as for a fresh one.
 """
 
 import io
+import json
 from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from scipy import ndimage
 
 from mlflow_xai.analyses.explanation_quality import ExplanationQuality
+from mlflow_xai.analyses.named_samples import NamedSamples
 from mlflow_xai.core.picture import Picture
 from mlflow_xai.core.results import Results, Row
 from mlflow_xai.report.style import AGAINST, FOR, GREY, INK, OUTLINE, legible
-from mlflow_xai.report.wording import number
+from mlflow_xai.report.wording import number, shortened
 
 SIDE, GAP, LINE, WIDEST = 192, 10, 17, 1020
 WIDE = 720
@@ -25,18 +28,33 @@ _CAPTIONS = {
     "faithfulness_correlation": "faithfulness",
     "max_sensitivity": "max sensitivity",
 }
-type Panel = tuple[str, Image.Image]
+_PANELS = "mlflow-xai panels"
+type Panel = tuple[str, Image.Image, Row | None]
+"""A label, its picture, and what a page shows for it: its `bars` or `words`, the picture if empty, or nothing."""
+
+
+def index(results: Results) -> list[Row]:
+    """An entry for each sample that is drawn."""
+    return results[NamedSamples].named_samples + results[ExplanationQuality].heatmaps
 
 
 def draw(results: Results) -> dict[str, bytes]:
     """Each heatmap's file name to its PNG."""
     drawn = {}
-    for entry in results[ExplanationQuality].heatmaps:
+    for entry in index(results):
         found = results.pictures[entry["file"]]
         drawn[entry["file"]] = results.pictures[entry["file"]] = (
             found if isinstance(found, bytes) else _sheet(results, entry, found)
         )
     return drawn
+
+
+def panels(png: bytes) -> list[Row]:
+    """Each panel's `label` and `scores`, with its `image`, `bars` or `words`. An older PNG is one panel."""
+    sheet = Image.open(io.BytesIO(png))
+    whole = {"label": "", "scores": [], "box": (0, 0, *sheet.size)}
+    found = json.loads(sheet.info[_PANELS]) if _PANELS in sheet.info else [whole]
+    return [panel | {"image": sheet.crop(panel["box"])} if "box" in panel else panel for panel in found]
 
 
 def title(entry: Row) -> str:
@@ -70,25 +88,35 @@ def _write(
     image.paste(colour, (int(x), int(y)), _lettering(text, size, most))
 
 
-def _captions(results: Results, label: str, sample: object) -> list[str]:
-    graded = [name for explainer, name in results.scores if explainer == label]
-    lines = []
-    for name in [name for name in _CAPTIONS if name in graded] or graded[:2]:
-        scores = results.scores[label, name]
-        lines += [f"{_CAPTIONS.get(name, name)} {number(value)}" for value in scores.values[scores.samples == sample]]
-    return lines
+def _captions(results: Results, label: str, entry: Row) -> list[str]:
+    """The score that ranks the samples comes first."""
+    own = (
+        entry["scores"].get(label, {})
+        if "scores" in entry
+        else {
+            name: value
+            for (explainer, name), scores in results.scores.items()
+            if explainer == label
+            for value in scores.values[scores.samples == entry["sample"]]
+        }
+    )
+    names = [name for name in dict.fromkeys([*entry.get("lead", ())[1:], *_CAPTIONS]) if name in own]
+    return [f"{_CAPTIONS.get(name, name)} {number(own[name])}" for name in names or list(own)[:2]]
 
 
 def _sheet(results: Results, entry: Row, pictures: list[Picture]) -> bytes:
-    placed, y, width = [], GAP + LINE + 8, 0
+    placed, listed, y, width = [], [], GAP + LINE + 8, 0
     for picture in pictures:
         x = height = 0
-        for label, image in _panels(picture):
-            lines = _captions(results, label, entry["sample"]) if picture is pictures[-1] else []
-            lines = [",  ".join(lines)] if image.width == WIDE and lines else lines
+        for label, image, content in _panels(picture):
+            scores = _captions(results, label, entry) if picture is pictures[-1] else []
+            lines = [",  ".join(scores)] if image.width == WIDE and scores else scores
             if x and x + image.width > WIDEST:
                 x, y, height = 0, y + height, 0
             placed.append((x + GAP, y, label, image, lines))
+            if content is not None:
+                box = (x + GAP, y + LINE + 2, x + GAP + image.width, y + LINE + 2 + image.height)
+                listed.append({"label": label, "scores": scores} | (content or {"box": box}))
             x, height = x + image.width + GAP, max(height, image.height + LINE * (1 + len(lines)) + GAP + 4)
             width = max(width, x + GAP)
         y += height
@@ -102,7 +130,9 @@ def _sheet(results: Results, entry: Row, pictures: list[Picture]) -> bytes:
         sheet.paste(image, (x, top + LINE + 2))
         for place, line in enumerate(lines):
             _write(sheet, x, top + image.height + LINE * (place + 1) + 5, line, colour="#4a5158", most=image.width // 6)
-    sheet.save(file := io.BytesIO(), "PNG", compress_level=3)
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_text(_PANELS, json.dumps(listed))
+    sheet.save(file := io.BytesIO(), "PNG", compress_level=3, pnginfo=chunks)
     return file.getvalue()
 
 
@@ -140,7 +170,7 @@ def _images(picture: Picture) -> Iterator[Panel]:
         shown = np.array(Image.fromarray(values).resize(size, resampling))
         if edge is not None:
             shown[edge[0]], shown[edge[1]] = OUTLINE, 255
-        yield label, Image.fromarray(shown)
+        yield label, Image.fromarray(shown), {}
 
 
 def _bars(picture: Picture) -> Iterator[Panel]:
@@ -151,11 +181,11 @@ def _bars(picture: Picture) -> Iterator[Panel]:
     for feature in top:
         value = picture.inputs[feature]
         marked = " (in mask)" if picture.mask is not None and picture.mask[feature] else ""
-        lines.append(legible(picture.labels[feature], 32)[0] + ("" if np.isnan(value) else f" = {value:.4g}") + marked)
+        lines.append(shortened(picture.labels[feature], 48) + ("" if np.isnan(value) else f" = {value:.4g}") + marked)
     names = Image.new("RGB", (int(max(100, *map(_measure, lines))) + 4, height), "white")
     for place, line in enumerate(lines):
         _write(names, 0, place * step + 2, line)
-    yield "input", names
+    yield "input", names, None
     for label, strength in strengths.items():
         image = Image.new("RGB", (SIDE + 40, height), "#f6f7f8")
         pen, middle = ImageDraw.Draw(image), image.width // 2
@@ -174,7 +204,8 @@ def _bars(picture: Picture) -> Iterator[Panel]:
                 "#4a5158",
             )
         pen.line((middle, 0, middle, height), GREY)
-        yield label, image
+        values = [f"{value + 0:.2g}" for value in picture.maps[label][top]]
+        yield label, image, {"bars": list(zip(lines, strength[top].tolist(), values))}
 
 
 def _series(picture: Picture) -> Iterator[Panel]:
@@ -193,7 +224,7 @@ def _series(picture: Picture) -> Iterator[Panel]:
             ends = np.flatnonzero(np.diff(picture.mask, prepend=False, append=False)) * (WIDE - 1) / steps
             for start, stop in ends.reshape(-1, 2):
                 pen.rectangle((start, 0, stop, height - 1), outline=OUTLINE)
-        yield label, image
+        yield label, image, {}
 
 
 def _text(picture: Picture) -> Iterator[Panel]:
@@ -215,4 +246,8 @@ def _text(picture: Picture) -> Iterator[Panel]:
             _write(image, left + 2, top + 2, word, 14)
         if rest > 0:
             _write(image, 0, y + 24, f"and {rest} more tokens", colour=GREY)
-        yield label, image
+        yield (
+            label,
+            image,
+            {"words": list(zip(picture.labels[:_MOST_TOKENS], _strength(values).tolist())), "rest": rest},
+        )

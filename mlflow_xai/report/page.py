@@ -13,18 +13,19 @@ import pandas as pd
 import yaml
 from PIL import Image
 
-from mlflow_xai.analyses.explanation_gaps import ExplanationGaps
 from mlflow_xai.analyses.explanation_quality import ExplanationQuality
 from mlflow_xai.analyses.fairness import Fairness
 from mlflow_xai.analyses.performance import Performance
+from mlflow_xai.core.findings import Finding
 from mlflow_xai.core.keys import safe
-from mlflow_xai.core.results import Results, Row
-from mlflow_xai.fairness.metrics import FAIRNESS
+from mlflow_xai.core.results import Results, Row, Section
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD
-from mlflow_xai.report import figures, heatmaps, wording
+from mlflow_xai.report import figures, gaps, heatmaps, wording
 
-_LARGEST_PNG = 80_000
+_LARGEST_PNG = 16_000
 _LONGEST_CONFIG = 20_000
+_MOST_SCORES = 100_000
+"""In the table of samples, where they take about a megabyte."""
 
 
 class _Templates(jinja2.Environment):
@@ -45,53 +46,90 @@ def _templates() -> jinja2.Environment:
     templates = _Templates(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    words: dict[str, Any] = {name: getattr(wording, name) for name in ("number", "span", "chance", "series", "ARROWS")}
-    templates.globals |= words | {
-        "embedded": _embedded,
-        "title": heatmaps.title,
-        "safe_name": safe,
-        "FEWEST_ROWS": FEWEST_ROWS,
-    }
+    words = ("number", "span", "chance", "chance_in_words", "series", "ARROWS")
+    own: dict[str, Any] = {"embedded": _embedded, "title": heatmaps.title, "panels": heatmaps.panels}
+    own |= {"in_percent": figures.in_percent, "safe_name": safe, "FEWEST_ROWS": FEWEST_ROWS}
+    templates.globals |= own | {name: getattr(wording, name) for name in words}
     return templates
 
 
-def _embedded(png: bytes) -> str:
+def _embedded(picture: bytes | Image.Image) -> str:
     """The image as a data URI. A large one is mostly photograph, and is far smaller as a JPEG."""
-    forms = [("png", png)]
-    if len(png) > _LARGEST_PNG:
-        Image.open(io.BytesIO(png)).convert("RGB").save(file := io.BytesIO(), "JPEG", quality=85, subsampling=0)
+    image = Image.open(io.BytesIO(picture)) if isinstance(picture, bytes) else picture
+    image.save(file := io.BytesIO(), "PNG", compress_level=3)
+    forms = [("png", file.getvalue())]
+    if file.tell() > _LARGEST_PNG:
+        image.convert("RGB").save(file := io.BytesIO(), "JPEG", quality=85, subsampling=0)
         forms.append(("jpeg", file.getvalue()))
     kind, content = min(forms, key=lambda form: len(form[1]))
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def report(results: Results, drawn: Mapping[str, bytes] | None = None) -> str:
-    """The report. `drawn` are its figures, if they are at hand."""
+def report(results: Results, origin: Mapping[str, str] | None = None) -> str:
+    """The report. `origin` has what the tracking store knows: the run's `name` and `id`, its `model` and `date`."""
     options, quality = results.run.options, results[ExplanationQuality]
     given = {name: value for name, value in options.items() if value not in (None, {}, [], "")}
     config = yaml.safe_dump(given, sort_keys=False, default_flow_style=None, allow_unicode=True)
     unsigned = [label for label in quality.graded if quality.explainers[label].signed is False]
     signed = any(explainer.signed for explainer in quality.explainers.values())
+    sections: list[tuple[str, Section, dict[str, bytes], bool]] = []
+    anchors = {}
+    for analysis in results.analyses:
+        if section := analysis.section(results):
+            anchor, claims = type(analysis).__name__.lower(), [found.claim for found in analysis.findings(results)]
+            sections.append((anchor, section, analysis.images, bool(claims)))
+            anchors |= dict.fromkeys(claims, anchor)
     return (
         _templates()
         .get_template("report.html")
         .render(
             run=results.run,
+            origin={"model": results.run.model} | dict(origin or {}),
             quality=quality,
             performance=results[Performance].performance,
-            findings=results.ranked_findings,
-            sections=[(section, each.images) for each in results.analyses if (section := each.section(results))],
+            findings=[(each, anchors.get(each.claim) or _anchor(each, results)) for each in results.ranked_findings],
+            sections=sections,
             scores=_by_category(quality),
             unsigned=unsigned if signed and options["relevance"] == "signed" else [],
-            figures=figures.draw(results) if drawn is None else drawn,
+            charts=figures.charts(results),
+            colours=figures.colours_of(quality),
+            drawn=heatmaps.index(results),
             heatmaps=heatmaps.draw(results),
-            attributes=_by_attribute(results[Fairness], results[ExplanationGaps]),
-            questions={name: metric.question for name, metric in FAIRNESS.items()},
+            samples=_samples(results),
+            attributes=gaps.by_attribute(results),
             redacted=bool(re.search(rf"\bsha256:|: {WITHHELD}\b", config)),
             skips=wording.skips(results),
             config=config if len(config) < _LONGEST_CONFIG else "",
         )
     )
+
+
+def _anchor(finding: Finding, results: Results) -> str | None:
+    """The part of the report that has the finding's evidence, if there is more than the finding itself holds."""
+    if finding.topic in ("fairness", "explanation_gap"):
+        names = results[Fairness].attributes
+        named = [name for name in names if f"{finding.subject}=".startswith(f"{name}=")] or names[:1]
+        return f"fairness-{names.index(max(named, key=len))}" if named else None
+    if finding.topic == "performance" and results[Performance].performance:
+        return "performance"
+    if finding.topic == "explainer" and finding.level != "unchecked":
+        return "explanations"
+    return "skipped" if finding.level == "unchecked" and results.run.skipped else None
+
+
+def _samples(results: Results) -> Row | None:
+    """Every explained sample's scores. A large run keeps its leading columns, and a huge one its first rows."""
+    quality = results[ExplanationQuality]
+    tasks = [task for task, scores in results.scores.items() if task[0] in quality.graded and len(scores.samples)]
+    if not tasks:
+        return None
+    lead = tuple(quality.heatmaps[0]["lead"]) if quality.heatmaps else tasks[0]
+    tasks.sort(key=lambda task: (task[1] != lead[1], list(quality.about).index(task[1]), task != lead))
+    shown = tasks[: max(1, _MOST_SCORES // max(len(results.scores[task].samples) for task in tasks))]
+    columns = [pd.Series(results.scores[task].values, results.scores[task].samples) for task in shown]
+    cells = pd.concat([column[:_MOST_SCORES].map(wording.number) for column in columns], axis=1).fillna("")
+    whole = len(shown) == len(tasks) and len(columns[0]) <= _MOST_SCORES
+    return {"columns": shown, "rows": list(cells.itertuples(name=None)), "whole": whole}
 
 
 def _by_category(quality: ExplanationQuality) -> dict[str, dict[str, dict[str, Row]]]:
@@ -102,35 +140,8 @@ def _by_category(quality: ExplanationQuality) -> dict[str, dict[str, dict[str, R
     return found
 
 
-def _by_attribute(fairness: Fairness, explained: ExplanationGaps) -> dict[str, Row]:
-    found: dict[str, Row] = {}
-    clear = explained.clear()
-    for name in fairness.attributes:
-        groups, withheld = fairness.listed(name)
-        gaps, columns = [row for row in fairness.fairness if row["attribute"] == name], groups[0] if groups else {}
-        rows = [row for row in explained.explanation_gaps if row["attribute"] == name]
-        found[name] = {
-            "groups": groups,
-            "withheld": withheld,
-            "against": next((row["against"] for row in gaps if "against" in row), None),
-            "rates": [rate for rate in (*figures.RATES, "calibration_error") if rate in columns],
-            "recalls": [
-                column
-                for column in columns
-                if column.startswith("recall_") and f"{column}_ci_low" in columns and not column.endswith("_gap")
-            ],
-            "gaps": gaps,
-            "explanation_gaps": [
-                row | {"clear": row in clear} for row in rows if row["metric"].startswith("explanation_gap/")
-            ],
-            "shares": [row for row in rows if row["metric"].startswith(("sensitive_share/", "proxy_share/"))],
-            "columns": next((row for row in explained.proxies if row["attribute"] == name), None),
-        }
-    return found
-
-
 def comparison(runs: list[tuple[str, str, Results]], changes: pd.DataFrame) -> str:
-    shown = [{entry["sample"]: entry for entry in results[ExplanationQuality].heatmaps} for _, _, results in runs]
+    shown = [{entry["sample"]: entry for entry in heatmaps.index(results)} for _, _, results in runs]
     images = [heatmaps.draw(results) for _, _, results in runs]
     shared = {
         sample: [drawn[entries[sample]["file"]] for entries, drawn in zip(shown, images)]
@@ -143,4 +154,4 @@ def comparison(runs: list[tuple[str, str, Results]], changes: pd.DataFrame) -> s
 
 def framed(page: str) -> str:
     """The page in a frame, which keeps its styles out of a notebook's."""
-    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="width:100%;height:80vh;border:0"></iframe>'
+    return f'<iframe sandbox="allow-scripts" srcdoc="{html.escape(page)}" style="width:100%;height:80vh;border:0"></iframe>'

@@ -4,6 +4,7 @@ import math
 
 from mlflow_xai.analyses.explanation_quality import ExplanationQuality
 from mlflow_xai.core.results import Results, Row
+from mlflow_xai.core.statistics import ALPHA
 from mlflow_xai.core.wording import number, series
 
 ARROWS = {"higher": "↑", "lower": "↓"}
@@ -17,6 +18,14 @@ def chance(p_value: float | None) -> str:
     if p_value is None or math.isnan(p_value):
         return ""
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
+
+
+def chance_in_words(p_value: float | None) -> str:
+    if p_value is None or math.isnan(p_value):
+        return ""
+    if p_value >= ALPHA:
+        return "Could be chance"
+    return "Very unlikely to be chance" if p_value < 0.001 else "Unlikely to be chance, taken alone"
 
 
 def shortened(text: object, most: int) -> str:

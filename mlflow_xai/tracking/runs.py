@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from contextlib import ExitStack, nullcontext
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from mlflow_xai.core.errors import InputError
 from mlflow_xai.core.keys import safe
 from mlflow_xai.rescue import rescuing
 from mlflow_xai.results import Results
-from mlflow_xai.tracking import store
+from mlflow_xai.tracking import store, ui
 
 _logger = logging.getLogger("mlflow_xai")
 ROOT = "xai"
@@ -55,7 +56,7 @@ def use_experiment(name: str | None) -> None:
     run_id = os.environ.get("MLFLOW_RUN_ID")
     if name and not run_id:
         with store.using(writing=True):
-            mlflow.set_experiment(name)
+            ui.open_on_runs(mlflow.set_experiment(name))
     store.check(run_id)
 
 
@@ -120,10 +121,12 @@ def _log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> d
     writing = partial(store.using, writing=True, patient=True)
     with writing():
         run = client.get_run(run_id)
+        origin = {"name": run.info.run_name or run_id, "id": run_id, "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"}
+        origin |= {"model": f"{client.get_logged_model(model_id).name} (models:/{model_id})"} if model_id else {}
     folder = _free_folder(run, options["metric_prefix"], options["step"])
     artifacts = {}
     with tempfile.TemporaryDirectory() as temporary:
-        storage.write(results, Path(temporary))
+        storage.write(results, Path(temporary), origin)
         with writing():
             client.log_artifacts(run_id, temporary, folder)
         for path in sorted(path for path in Path(temporary).rglob("*") if path.is_file()):
@@ -141,10 +144,11 @@ def _log(results: Results, run_id: str, model_id: str | None, dataset: Any) -> d
     tables = [*json.loads(run.data.tags.get(_TABLES, "[]")), {"path": f"{folder}/{storage.SAMPLES}", "type": "table"}]
     entry = {"metric_prefix": options["metric_prefix"], "step": options["step"], "time": now}
     tags = {_EVALUATION + folder: json.dumps(entry)} | ({"xai.partial": results.partial} if results.partial else {})
-    if len(json.dumps(tables)) <= 5000:  # the shortest limit of any store on a tag
+    if len(json.dumps(tables)) <= ui.LONGEST_TAG:
         tags[_TABLES] = json.dumps(tables)
     metrics = [Metric(key, value, now, options["step"] or 0, **link) for key, value in results.metrics.items()]
     with writing():
+        tags |= ui.description(client.get_run(run_id), results, folder)
         client.log_batch(run_id, metrics, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
     return artifacts
 

@@ -48,8 +48,8 @@ def test_users_names_stay_text_in_pages_plots_keys_and_file_names(store, tmp_pat
     assert len(list(tmp_path.glob("artifacts/*/artifacts/xai/heatmaps/*.png"))) == 12
     for text in (page.report(results), mlflow_xai.compare([run_id, run_id]).html()):
         found = Tags(text)
-        assert "script" not in found.tags
-        assert all(source.startswith("data:image/") for source in found.sources)
+        assert text.count("<script") == 1
+        assert all(source.startswith(("data:image/", "#")) for source in found.sources)
         assert NASTY[0] in found.text
     assert legible("性别")[0] != legible("年龄")[0]
 
@@ -93,6 +93,8 @@ def test_the_pages_sentences_on_groups_agree_with_its_tables(size, approved):
     assert (rule == "met") == (size == 0 or (size, approved) == (400, 0.8))
     (finding,) = results.findings.query("topic == 'fairness'").itertuples()
     assert (finding.level == "ok", finding.level == "problem") == (rule == "met", rule == "not met")
+    if size >= 29 and approved < 0.8:
+        assert f"than “c”: 80% against {rates.loc['c', 'selection_rate']:.0%}. In the labels it is 100%" in text
     shown = re.findall(r"([\d.]+)% for “(\w)” \(([\d,]+) rows", text)
     assert len(shown) >= 2
     for rate, group, rows in shown:
@@ -112,8 +114,44 @@ def test_heatmaps_show_the_worst_the_best_and_samples_that_the_seed_alone_choose
     shown, others = (
         pd.DataFrame(found.record["heatmaps"]).groupby("role")["sample"].agg(list) for found in (first, second)
     )
-    ranked = [row for row in zoo.scores(first, "relevance_mass_accuracy").argsort() if row not in shown["typical"]]
-    assert (shown["worst"], shown["best"], shown["typical"]) == (ranked[:2], ranked[:-3:-1], others["typical"])
+    ranked = zoo.scores(first, "relevance_mass_accuracy").argsort().tolist()
+    assert (shown["worst"], shown["best"]) == (ranked[:2], ranked[:-3:-1])
+    assert set(shown["typical"]) & set(others.sum())
+    everything = zoo.evaluate(zoo.cnn(), zoo.image_data(6), **options)
+    worst = [entry["sample"] for entry in everything.record["heatmaps"] if entry["role"] == "worst"]
+    assert worst == zoo.scores(everything, "relevance_mass_accuracy").argsort()[:2].tolist()
+
+
+def test_named_samples_are_drawn_with_their_own_scores_and_move_no_mean(tmp_path):
+    data = zoo.image_data(20, ids=[f"photo {n}" for n in range(20)])
+    options = {"explainers": "saliency", "metrics": "relevance_mass_accuracy", "heatmaps": 0}
+    whole, few = (zoo.evaluate(zoo.cnn(), data, max_samples=count, **options) for count in (None, 4))
+    scores = whole.samples.query("explainer == 'saliency'").set_index("sample")["value"]
+    name = scores.index.difference(few.samples["sample"])[0]
+    named = zoo.evaluate(zoo.cnn(), data, max_samples=4, show=name, **options)
+    assert named.metrics == few.metrics
+    storage.write(named, tmp_path)
+    text = Tags(page.report(mlflow_xai.load(tmp_path))).text
+    assert f"Sample {name} (named)" in text and f"on the object {scores[name]:.3f}" in text
+    with pytest.raises(mlflow_xai.InputError, match="`show` names 'photo 20'"):
+        zoo.evaluate(zoo.cnn(), data, show="photo 20")
+
+
+def test_the_description_keeps_the_users_text_and_holds_the_last_findings_as_text(store):
+    def described(own, *names):
+        run_id = store.create_run("0", tags={"mlflow.note.content": own}).info.run_id
+        for name in names:
+            truth, groups = np.arange(400) % 2, np.repeat(["a", name], 200)
+            data = mlflow_xai.dataset(targets=truth, predictions=truth * (groups == "a"), sensitive={"g": groups})
+            mlflow_xai.log(zoo.evaluate(None, data, favorable_label=1), run_id=run_id)
+        return store.get_run(run_id).data.tags["mlflow.note.content"]
+
+    text = described("My *own* words.", "earlier", name := "![x](y) <b> --> @ann")
+    assert text.startswith("My *own* words.\n\n") and "earlier" not in text
+    assert name not in text and f"“{name}” gets the good outcome" in html.unescape(text)
+    assert text.count("/artifacts/xai/evaluation-2/report.html)") == text.count("Open the report") == 1
+    assert "more in the report" in described("x" * 4650, "b")
+    assert described("x" * 4990, "b") == "x" * 4990
 
 
 @pytest.mark.parametrize("shape", [(1, 30), (3, 30), (2, 5, 400), (1, 4, 6, 6)])
