@@ -24,6 +24,7 @@ def dataset(
     targets: Any = None,
     *,
     masks: Any = None,
+    boxes: Any = None,
     sensitive: Any = None,
     attributions: Any = None,
     predictions: Any = None,
@@ -37,9 +38,11 @@ def dataset(
 
     Args:
         inputs: An array, tensor, memory map, DataFrame, torch Dataset or DataLoader, a list of image paths or of
-            texts, or a tuple for a model of several inputs. With a DataFrame, the other arguments may name columns.
+            texts or pairs of texts, a folder with a folder of images for each class, or a tuple or a dict for a model
+            of several inputs. With a DataFrame, the other arguments may name columns.
         targets: The true labels or values.
         masks: Where the object is: an array, or for each row an array, an image file or None.
+        boxes: In place of masks, for each row a list of (left, top, right, bottom) in the file's own pixels.
         sensitive: Each attribute's name to its values, or a DataFrame.
         attributions: Each name to maps that were made elsewhere.
         predictions: Labels or probabilities that stand in for the model's in accuracy and fairness.
@@ -52,7 +55,7 @@ def dataset(
     from mlflow_xai.data.samples import gather, with_columns
     from mlflow_xai.tracking.dataset import XaiDataset
 
-    parts = {"targets": targets, "masks": masks, "sensitive": sensitive, "predictions": predictions}
+    parts = {"targets": targets, "masks": masks, "boxes": boxes, "sensitive": sensitive, "predictions": predictions}
     parts |= {"weights": weights, "clusters": clusters, "ids": ids}
     columns: dict[str, Any] = {role: given for role, given in parts.items() if isinstance(given, str)}
     if isinstance(sensitive, list) and hasattr(inputs, "columns") and set(sensitive) <= set(inputs.columns):
@@ -67,7 +70,7 @@ def evaluate(model: Any, data: Any, **options: Any) -> Results:
 
     Args:
         model: A module, a model URI, a loaded pyfunc, or None where the data holds attributions or predictions.
-        data: What `dataset` returns, a DataFrame, an array, or the path of a CSV, Parquet or .npz file.
+        data: What `dataset` returns, a DataFrame, an array, or the path of a CSV, Parquet or .npz file or a folder.
         options: As in `evaluator_config`; see `docs/options.md`.
     """
     parsed = parse(options)

@@ -49,7 +49,7 @@ def demo() -> None:
 
 @main.command()
 @click.argument("model")
-@click.argument("data", type=_FILE)
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--config", "-c", help="A YAML file of options.")
 @click.option("--option", "-o", "settings", multiple=True, metavar="NAME=VALUE", help="One option, with a YAML value.")
 @click.option(
@@ -68,7 +68,8 @@ def evaluate(
 ) -> None:
     """Evaluate a logged model on a data file, and log the results.
 
-    MODEL is a model URI, or "none" for stored predictions or attributions. DATA is a .csv, .tsv, .parquet or .npz file.
+    MODEL is a model URI, or "none" for stored predictions or attributions. DATA is a .csv, .tsv, .parquet or .npz file,
+    or a folder with one folder of images for each class.
     """
     with _starting():
         from mlflow_xai.config import parse

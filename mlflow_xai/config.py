@@ -1,18 +1,18 @@
 """The options: one model for `evaluator_config`, `evaluate`, YAML files and the command line."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from mlflow_xai.core.errors import InputError, unknown, without_passwords
 from mlflow_xai.core.findings import TOPICS
 from mlflow_xai.core.overlap import DEFAULT_POOLING, POOLINGS
 
 _NAMING = {"classes", "target", "favorable_label", "privileged", "features", "categorical", "output", "metric_prefix"}
-_NAMING |= {"inputs", "targets", "predictions", "masks", "sensitive", "weights", "clusters", "ids"}
+_NAMING |= {"inputs", "targets", "predictions", "masks", "boxes", "sensitive", "weights", "clusters", "ids"}
 _NAMING |= {"intersect", "slice_by", "accept", "show"}
 """The options that hold names of classes, groups or columns."""
 
@@ -103,8 +103,17 @@ class _Strict(BaseModel):
 
 class ImageOptions(_Strict):
     size: Side | tuple[Side, Side] | None = None
+    crop: Side | tuple[Side, Side] | None = None
     mean: Numbers = [0.0]
     std: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)] = [1.0]
+    transform: Callable[..., Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_function_stands_alone(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and callable(given.get("transform")) and len(given) > 1:
+            raise ValueError("a function does all the preprocessing, so give it alone")
+        return {"transform": given} if callable(given) else given
 
 
 class Options(_Strict):
@@ -118,7 +127,7 @@ class Options(_Strict):
     classes: Values | None = None
     threshold: float = Field(default=0.5, gt=0, lt=1)
     target: Any = "predicted"
-    output: str | None = None
+    output: str | Callable[[Any], Any] | None = None
 
     baseline: Any = "mean"
     pooling: str = DEFAULT_POOLING
@@ -132,6 +141,7 @@ class Options(_Strict):
     targets: str | None = None
     predictions: str | None = None
     masks: str | None = None
+    boxes: str | None = None
     sensitive: Names = []
     weights: str | None = None
     clusters: str | None = None

@@ -1,4 +1,4 @@
-"""The command line's files: a table or an .npz archive of arrays, and a YAML config. Nothing is unpickled."""
+"""The command line's files: a table, an .npz archive or a folder of images, and a YAML config. Nothing is unpickled."""
 
 import csv
 import zipfile
@@ -76,6 +76,8 @@ def parse_yaml(text: str, where: str) -> Any:
 
 
 def read_data(path: Path, options: Options) -> Samples:
+    if path.is_dir():
+        return gather(path, name=path.resolve().name)
     suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"The data file {path} does not exist.")

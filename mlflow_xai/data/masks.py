@@ -1,6 +1,7 @@
 """Where the object is, for all rows or some."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from mlflow_xai.core.errors import InputError, listing
 from mlflow_xai.data.images import ImageFiles, file_digest, upright
 from mlflow_xai.data.sources import Array, Source, as_array
 
+_CORNERS = "(left, top, right, bottom)"
+
 
 class Masks:
     """An array, or for each row an array, a file or None. In an array, a row of NaN has no mask."""
@@ -20,10 +23,7 @@ class Masks:
     def __init__(self, given: Any, size: int) -> None:
         self.stack: Array | None = None
         self.items: list[Any] = []
-        if isinstance(given, Mapping):
-            if not all(isinstance(row, int | np.integer) and 0 <= row < size for row in given):
-                raise InputError(f"The keys of `masks` must be row positions, from 0 to {size - 1}.")
-            given = [given.get(row) for row in range(size)]
+        given = _by_row(given, size, "masks")
         if getattr(given, "ndim", 1) > 1:
             self.stack = Array(given, "The masks")
             self.present = np.ones(len(self.stack), dtype=bool)
@@ -94,6 +94,68 @@ class Masks:
         return objects
 
 
+class Boxes(Masks):
+    """For each row any number of (left, top, right, bottom), in the pixels of its file or of its array."""
+
+    def __init__(self, given: Any, size: int) -> None:
+        self.stack = None
+        self.items = [_boxes(item, row) for row, item in enumerate(_by_row(given, size, "boxes"))]
+        self.present = np.array([len(boxes) > 0 for boxes in self.items], dtype=bool)
+        if self.present.any() and (corners := np.concatenate(self.items)).max() <= 1 and (corners % 1).any():
+            raise InputError("The boxes lie between 0 and 1. Multiply them by each image's width and height.")
+
+    def check_values(self, rows: np.ndarray, wanted: Sequence[float] | None) -> None:
+        """Inside a box is the object."""
+
+    def read(
+        self, rows: np.ndarray, grid: tuple[int, ...], wanted: Sequence[float] | None, inputs: Source | None
+    ) -> np.ndarray:
+        if len(grid) != 2:
+            raise InputError(f"`boxes` are for images, but the features of a sample have shape {grid}. Give `masks`.")
+        objects = np.zeros((len(rows), *grid), dtype=bool)
+        for place in np.flatnonzero(self.present[rows]):
+            row = int(rows[place])
+            mask = np.zeros(inputs.size_of(row)[::-1] if isinstance(inputs, ImageFiles) else grid, dtype=bool)
+            for box in self.items[row]:
+                left, top, right, bottom = np.ceil(box - 0.5).clip(0, 2**31).astype(int)  # by the centres of pixels
+                if left >= mask.shape[1] or top >= mask.shape[0]:
+                    raise InputError(
+                        f"The box {box.tolist()} of row {row} lies outside its image, which is {mask.shape[1]} wide "
+                        f"and {mask.shape[0]} high. Give {_CORNERS} in the image's own pixels."
+                    )
+                mask[top:bottom, left:right] = True
+            objects[place] = inputs.placed(mask, row) if isinstance(inputs, ImageFiles) else mask
+        return objects
+
+
+def _by_row(given: Any, size: int, what: str) -> Any:
+    if not isinstance(given, Mapping):
+        return given
+    if not all(isinstance(row, int | np.integer) and 0 <= row < size for row in given):
+        raise InputError(f"The keys of `{what}` must be row positions, from 0 to {size - 1}.")
+    return [given.get(row) for row in range(size)]
+
+
+def _boxes(item: Any, row: int) -> np.ndarray:
+    """(boxes, 4). A table's cell may hold them as text, and an array may fill its rows up with NaN."""
+    try:
+        if isinstance(item, str):
+            item = json.loads(f"[{item.replace('(', '[').replace(')', ']')}]")
+        corners = as_array([] if item is None or item is pd.NA else item, "A box").astype(float)
+        corners = np.zeros((0, 4)) if np.isnan(corners).all() else corners
+        boxes = corners.reshape(-1, 4) if corners.shape[-1:] == (4,) else None
+    except ValueError, RecursionError:
+        boxes = None
+    if boxes is not None:
+        boxes = boxes[~np.isnan(boxes).all(1)]
+        if np.isfinite(boxes).all() and (boxes[:, 2:] > boxes[:, :2]).all():
+            return boxes
+    raise InputError(
+        f"The boxes of row {row} are {item!r:.80}. Give a list of {_CORNERS}, where right exceeds left and bottom "
+        "exceeds top. For COCO's (x, y, width, height), add x and y to the last two."
+    )
+
+
 def _drawn(image: Image.Image, wanted: Sequence[float] | None) -> np.ndarray:
     """A file's values. What is transparent is background, and what is visible is the object, whatever its colour."""
     values = np.asarray(image.convert("L") if len(image.getbands()) > 1 else image)
@@ -118,11 +180,9 @@ def _item(item: Any) -> Path | np.ndarray | None:
 
 
 def _like_its_image(mask: np.ndarray, grid: tuple[int, ...], files: ImageFiles, row: int) -> np.ndarray:
-    assert files.geometry is not None
-    width, height = upright(files.paths[row], row).size
+    width, height = files.size_of(row)
     if abs(mask.shape[0] * width / (mask.shape[1] * height) - 1) <= 0.02:
-        drawn = Image.fromarray(mask.astype(np.uint8) * 255).resize((width, height), Image.Resampling.NEAREST)
-        return files.geometry.mask(drawn) != 0
+        return files.placed(mask, row)
     if mask.shape != grid:
         raise InputError(
             f"The mask of row {row} is {mask.shape}, but its image, {files.paths[row]}, is {(height, width)} when "

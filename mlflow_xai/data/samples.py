@@ -18,13 +18,13 @@ from torch.utils.data import DataLoader, Dataset
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, listing, unknown
 from mlflow_xai.core.isolation import kept_generators
-from mlflow_xai.data.images import ImageFiles, is_path
-from mlflow_xai.data.masks import Masks
+from mlflow_xai.data.images import ImageFiles, is_path, read_folder
+from mlflow_xai.data.masks import Boxes, Masks
 from mlflow_xai.data.names import tidy
 from mlflow_xai.data.sources import Array, Several, Source, Table, TorchRows, as_array
-from mlflow_xai.data.texts import Texts
+from mlflow_xai.data.texts import Texts, as_pair, pairs_of
 
-COLUMN_OPTIONS = ("targets", "predictions", "masks", "weights", "clusters", "ids")
+COLUMN_OPTIONS = ("targets", "predictions", "masks", "boxes", "weights", "clusters", "ids")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Samples:
     @cached_property
     def digests(self) -> dict[str, str]:
         """A digest of each part that is there."""
-        names = ("inputs", *COLUMN_OPTIONS)
+        names = ("inputs", *map(_field_of, COLUMN_OPTIONS))
         parts = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         parts |= {f"sensitive/{name}": groups for name, groups in self.sensitive.items()}
         parts |= {f"attributions/{name}": maps for name, maps in self.attributions.items()}
@@ -75,6 +75,10 @@ class Samples:
         return self.feature_names or (list(self.inputs.frame.columns) if isinstance(self.inputs, Table) else None)
 
 
+def _field_of(role: str) -> str:
+    return "masks" if role == "boxes" else role
+
+
 def column_names(count: int) -> list[str]:
     return [f"feature_{position}" for position in range(count)]
 
@@ -84,6 +88,7 @@ def gather(
     targets: Any = None,
     *,
     masks: Any = None,
+    boxes: Any = None,
     sensitive: Any = None,
     attributions: Any = None,
     predictions: Any = None,
@@ -96,10 +101,15 @@ def gather(
     """The parts, checked against each other."""
     given = {"targets": targets, "predictions": predictions}
     headers = {part: list(values.columns) for part, values in given.items() if isinstance(values, pd.DataFrame)}
-    given |= {"inputs": inputs, "masks": masks, "weights": weights, "clusters": clusters, "ids": ids}
+    given |= {"inputs": inputs, "masks": masks, "boxes": boxes, "weights": weights, "clusters": clusters, "ids": ids}
     _check_row_order(given | {"sensitive": sensitive, "attributions": attributions})
+    if boxes is not None and (masks is not None or inputs is None):
+        raise InputError("`boxes` serve as the masks of images. Give `inputs` with them, and no `masks`.")
     with kept_generators():
-        source = None if inputs is None else _source(inputs)
+        if isinstance(inputs, str | Path):
+            inputs, folders = read_folder(Path(inputs))
+            targets = folders if targets is None else targets
+        source = inputs if inputs is None or isinstance(inputs, Source) else _source(inputs)
         if targets is None and isinstance(source, TorchRows):
             targets = source.labels()
     if isinstance(sensitive, pd.Series) and sensitive.name is not None:
@@ -118,9 +128,9 @@ def gather(
     parts |= {"ids": ids} | {f"sensitive[{k!r}]": v for k, v in groups.items()}
     parts |= {f"attributions[{k!r}]": v for k, v in maps.items()}
     size = _common_length({part: len(values) for part, values in parts.items() if values is not None})
-    where = None if masks is None else Masks(masks, size)
+    where = Boxes(boxes, size) if boxes is not None else None if masks is None else Masks(masks, size)
     if where is not None:
-        _common_length({"the data": size, "masks": len(where)})
+        _common_length({"the data": size, "masks" if boxes is None else "boxes": len(where)})
     if weights is not None and not (weights.ndim == 1 and (weights >= 0).all() and 0 < weights.sum() < np.inf):
         raise InputError("`weights` must be one finite number for each row, none negative and not all zero.")
     if ids is not None:
@@ -141,7 +151,9 @@ def with_columns(samples: Samples, options: Options) -> Samples:
     written = {asked.get(tidy(name), name): text for name, text in samples.written.items()}
     known = [asked.get(tidy(name), name) for name in known]
     # The options may name an archive's arrays, or the columns that `dataset` has taken out already.
-    roles = {role: column for role, column in roles.items() if column in known or getattr(samples, role) is None}
+    roles = {
+        role: column for role, column in roles.items() if column in known or getattr(samples, _field_of(role)) is None
+    }
     for column in [*wanted, *roles.values(), *(options.inputs or [] if frame is not None else [])]:
         if column not in known:
             raise InputError(
@@ -160,7 +172,9 @@ def with_columns(samples: Samples, options: Options) -> Samples:
             for role, column in roles.items()
         },
     )
-    changes: dict[str, Any] = {role: getattr(taken, role) for role in roles} | {"inputs": _unboxed(taken.inputs)}
+    changes: dict[str, Any] = {name: getattr(taken, name) for name in map(_field_of, roles)} | {
+        "inputs": _unboxed(taken.inputs)
+    }
     return replace(
         samples, **changes, sensitive=samples.sensitive | taken.sensitive, feature_names=None, written=written
     )
@@ -170,7 +184,7 @@ def _unboxed(source: Source | None) -> Source | None:
     """A table whose one column holds paths, texts or arrays is those."""
     if isinstance(source, Table) and source.frame.shape[1] == 1:
         column = source.frame.iloc[:, 0]
-        return _source(column) if isinstance(column.iloc[0], str | Path | np.ndarray | list) else source
+        return _source(column) if isinstance(column.iloc[0], str | Path | np.ndarray | list | tuple | dict) else source
     return source
 
 
@@ -196,6 +210,8 @@ def _source(inputs: Any, what: str = "The inputs", axes: int = 2) -> Source:
     if isinstance(inputs, pd.DataFrame):
         return Table(inputs)
     first = next(iter(inputs))
+    if as_pair(first):
+        return pairs_of(inputs)
     if isinstance(first, Image | Mapping):
         raise InputError(f"{what} hold {type(first).__name__} objects. Give image paths, an array or a DataFrame.")
     if not isinstance(first, str | Path):

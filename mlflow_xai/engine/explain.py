@@ -16,6 +16,7 @@ from mlflow_xai.engine import catalogue
 from mlflow_xai.engine.plan import ready_explainer
 from mlflow_xai.explainers.request import Request
 from mlflow_xai.predictors.model import WITHOUT_GRADIENTS, rows_agree
+from mlflow_xai.predictors.module import with_own_task
 from mlflow_xai.predictors.predictor import open_predictor
 
 OPTIONS = (
@@ -44,6 +45,7 @@ def attributions(model: Any, samples: Samples, explainer: Any, target: Any, para
         )
     else:
         choice = catalogue.choose_explainer(explainer, parameters)
+    options = with_own_task(model, options)
     with isolated():
         predictor = open_predictor(model, samples, options, choose_device(options.device))
         model = predictor.explainable(samples, options, is_reference=False)

@@ -29,6 +29,7 @@ from mlflow_xai.engine.schedule import FinishedWork, Schedule
 from mlflow_xai.engine.summary import Summary
 from mlflow_xai.fairness.attributes import attributes
 from mlflow_xai.predictors.model import Model
+from mlflow_xai.predictors.module import with_own_task
 
 _logger = logging.getLogger("mlflow_xai")
 
@@ -38,7 +39,7 @@ def run(
 ) -> tuple[Results, BaseException | None]:
     """The results of the work that was finished, and the first error or signal, which the caller must raise."""
     with isolated():
-        evaluation = Evaluation(model, samples, options)
+        evaluation = Evaluation(model, samples, with_own_task(model, options))
         finished = evaluation.work()
         errors = [finished.error] if finished.error else []
         context = _despite_a_signal(partial(evaluation.context, finished), errors)

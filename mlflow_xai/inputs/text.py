@@ -1,8 +1,10 @@
 """Texts, as the embeddings of their tokens. A feature is a token."""
 
+import numpy as np
 from torch import Tensor
 
 from mlflow_xai.core.errors import InputError
+from mlflow_xai.core.picture import Picture
 from mlflow_xai.inputs.kind import Drawing
 from mlflow_xai.inputs.tokens import Tokens
 
@@ -23,5 +25,8 @@ class Text(Tokens):
             raise InputError(f"For text, a number as `baseline` is a token's id, below {self.vocabulary.size}.")
         return self.vocabulary.vector(self.blank_token if number is None else int(number)).double()
 
-    def words(self, drawing: Drawing) -> list[str]:
-        return self.vocabulary.words(drawing.row)
+    def picture(self, drawing: Drawing) -> Picture:
+        """Whole words, each with the sum over its pieces."""
+        words, owners = self.vocabulary.words(drawing.row)
+        maps = {label: np.bincount(owners, found).astype(np.float32) for label, found in drawing.relevance().items()}
+        return Picture("words", np.zeros(0), maps, None, words)

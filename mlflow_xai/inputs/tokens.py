@@ -34,8 +34,6 @@ class Tokens(Series):
     def window(self) -> tuple[int, ...]:
         return (1,)
 
-    def words(self, drawing: Drawing) -> list[str]:
-        return [f"{token:.0f}" for token in drawing.values[0].tolist()]
-
     def picture(self, drawing: Drawing) -> Picture:
-        return Picture("words", np.zeros(0), drawing.relevance(), None, self.words(drawing))
+        ids = [f"{token:.0f}" for token in drawing.values[0].tolist()]
+        return Picture("words", np.zeros(0), drawing.relevance(), None, ids)

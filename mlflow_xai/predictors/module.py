@@ -12,6 +12,7 @@ from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, Need, Skip, listing
 from mlflow_xai.data.images import ImageFiles
 from mlflow_xai.data.labels import labelled, suggested_width
+from mlflow_xai.data.names import folded
 from mlflow_xai.data.outcomes import Outcomes
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.data.sources import Source
@@ -23,6 +24,27 @@ from mlflow_xai.predictors.pytorch.explaining import explainable
 from mlflow_xai.predictors.pytorch.trial import pass_budget, run_trial
 
 _PROBE_VALUES = 2**14
+
+
+def _config_of(model: Any) -> Any:
+    """A Hugging Face model's or pipeline's config."""
+    return getattr(model, "config", None) or getattr(getattr(model, "model", None), "config", None)
+
+
+def _own_names(model: Any) -> list[str] | None:
+    names = getattr(_config_of(model), "id2label", None)
+    return [names[position] for position in sorted(names)] if isinstance(names, dict) else None
+
+
+def with_own_task(model: Any, options: Options) -> Options:
+    """The options, with the task and the names of the outputs where a Hugging Face config says what its head is."""
+    tasks = {"multi_label_classification": "multilabel", "regression": "regression"}
+    task, names = tasks.get(getattr(_config_of(model), "problem_type", None) or ""), _own_names(model) or []
+    # MLflow's model_type="classifier" sets the task to classification for several findings too.
+    is_open = "task" not in options.model_fields_set or (task, options.task) == ("multilabel", "classification")
+    if callable(options.output) or not task or not (is_open or task == options.task):
+        return options
+    return options.model_copy(update={"task": task, "classes": options.classes or (names if len(names) > 1 else None)})
 
 
 class TorchModule(Predictor):
@@ -39,8 +61,6 @@ class TorchModule(Predictor):
             raise InputError("`image` is for image files. Arrays reach the model as they are, so scale them yourself.")
         private, self.source = self._prepared(model, samples.inputs, options, device)
         self.device, self.columns = device, samples.columns
-        names = getattr(getattr(getattr(model, "model", model), "config", None), "id2label", None)
-        self.class_names = [names[position] for position in sorted(names)] if isinstance(names, dict) else None
         self.probe_rows = self._probe_rows()
         probe = self._read(self.probe_rows)
         self.trial = run_trial(
@@ -49,15 +69,23 @@ class TorchModule(Predictor):
         self.network, self.counter, self.notes = self.trial.network, self.trial.network.counter, self.trial.notes
         if not self.network.head.gives_labels:
             self.width = self._finite(self.trial.scores, self.probe_rows).shape[1]
+        self.class_names = self._class_names(None if callable(options.output) else _own_names(model), options)
+
+    def _class_names(self, own: list[str] | None, options: Options) -> list[str] | None:
+        """The names of the folders, unless the model has names of its own among which they are."""
+        folders = list(self.source.classes) if isinstance(self.source, ImageFiles) else []
+        if not folders or options.classes or set(map(folded, folders)) <= set(map(folded, own or ())):
+            return own
+        return folders if len(folders) == (self.width or len(folders)) else own
 
     def _prepared(
         self, model: Any, source: Source, options: Options, device: torch.device
     ) -> tuple[PrivateCopy, Source]:
         """A copy of the model, and the data in the form that it takes."""
         private = private_copy(model, device)
-        return private, source.resized(options.image, *private.image_shape()) if isinstance(
-            source, ImageFiles
-        ) else source
+        if isinstance(source, ImageFiles):
+            source = source.resized(options.image, *private.image_shape())
+        return private, source
 
     def _probe_rows(self) -> np.ndarray:
         """A few rows from all over the data, on which the model is tried."""
@@ -121,4 +149,4 @@ class TorchModule(Predictor):
         return moved
 
     def identity(self) -> Iterator[Any]:
-        yield from (self.network.module, self.network.head, self.source.settings())
+        yield from (self.network.module, self.network.head, self.network.convention.output, self.source.settings())

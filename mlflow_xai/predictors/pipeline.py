@@ -2,18 +2,19 @@
 
 import copy
 import sys
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mlflow_xai.config import Options
+from mlflow_xai.config import ImageOptions, Options
 from mlflow_xai.core.errors import InputError, Need, Skip
-from mlflow_xai.data.images import ImageFiles, Processing
+from mlflow_xai.data.images import ImageFiles
 from mlflow_xai.data.samples import Samples
-from mlflow_xai.data.sources import Source
-from mlflow_xai.data.texts import Texts, Tokens
+from mlflow_xai.data.sources import Source, in_batches
+from mlflow_xai.data.texts import Tokens, as_texts
 from mlflow_xai.inputs.layout import Usage
 from mlflow_xai.predictors.model import Model, rows_agree
 from mlflow_xai.predictors.module import TorchModule
@@ -21,48 +22,105 @@ from mlflow_xai.predictors.pytorch.copying import PrivateCopy, private_copy
 from mlflow_xai.predictors.pytorch.explaining import explainable
 from mlflow_xai.predictors.pytorch.trial import run_trial
 
-_LONGEST_TEXT = 512
+_TEXT_TASKS = ("text-classification", "sentiment-analysis")
+
+
+def _task_of(model: Any) -> str | None:
+    is_pipeline = "transformers" in sys.modules and isinstance(getattr(model, "model", None), nn.Module)
+    return getattr(model, "task", None) if is_pipeline and not isinstance(model, nn.Module) else None
 
 
 class Pipeline(TorchModule):
+    """Its model, with its processor for image files."""
+
     @classmethod
     def accepts(cls, model: Any) -> bool:
-        inner = getattr(model, "model", None)
-        return "transformers" in sys.modules and isinstance(inner, nn.Module) and hasattr(model, "task")
+        return _task_of(model) is not None and not TextPipeline.accepts(model)
+
+    def _prepared(
+        self, model: Any, source: Source, options: Options, device: torch.device
+    ) -> tuple[PrivateCopy, Source]:
+        if not model.task.endswith("image-classification") and not callable(options.output):
+            raise InputError(
+                f"A {model.task} pipeline cannot be evaluated. Text and image classifiers can, and so can a segmenter "
+                "or a detector with a function as `output`."
+            )
+        if isinstance(source, ImageFiles) and options.image is None:
+            options = options.model_copy(update={"image": ImageOptions(transform=model.image_processor)})
+        return super()._prepared(model.model, source, options, device)
+
+
+class TextPipeline(TorchModule):
+    """Predicts from the tokens that the pipeline would make, and explains at their embeddings."""
+
+    source: Tokens
+
+    @classmethod
+    def accepts(cls, model: Any) -> bool:
+        return (_task_of(model) or "").endswith(_TEXT_TASKS)
 
     def __init__(self, model: Any, samples: Samples, options: Options, device: torch.device) -> None:
-        if not model.task.endswith(("text-classification", "sentiment-analysis", "image-classification")):
-            raise InputError(f"A {model.task} pipeline cannot be evaluated. Text and image classifiers can.")
         super().__init__(model, samples, options, device)
-        if isinstance(self.source, Tokens) and self.source.truncated:
+        self.columns, self._pads = None, "attention_mask" in self.source.keys
+        self._tolerance = self.trial.private.tolerance / 10
+        self._bytes_per_token = self.counter.bytes_per_value * len(self.source.keys)
+        if self.source.truncated:
             self.notes += (
-                f"{self.source.truncated} texts are cut to the model's limit of {self.source.longest} tokens.",
+                f"{self.source.truncated} texts are cut to the model's limit of {self.source.limit} tokens.",
             )
 
     def _prepared(
         self, model: Any, source: Source, options: Options, device: torch.device
     ) -> tuple[PrivateCopy, Source]:
-        if isinstance(source, Texts):
-            text = TextClassifier(model.model, model.tokenizer)
-            return private_copy(text, device), Tokens(source, model.tokenizer, text.longest)
-        if isinstance(source, ImageFiles) and options.image is None:
-            source = copy.replace(source, geometry=Processing(model.image_processor))
-            return private_copy(model.model, device), source
-        return super()._prepared(model.model, source, options, device)
+        texts = as_texts(source)
+        if texts is None:
+            raise InputError(
+                "A text pipeline takes a column of texts, or two for pairs. Name them in `inputs`, or for token ids, "
+                "pass the pipeline's model."
+            )
+        private = private_copy(model.model, device)
+        encode = partial(model.preprocess, **model._preprocess_params)
+        tokens = Tokens(texts, model.tokenizer, encode, _most_tokens(model.model))
+        config: Any = private.module.config
+        if getattr(config, "pad_token_id", None) in (None, -1):  # a decoder reads its last token that is not this one
+            used = np.concatenate([planes[0] for planes in tokens.planes])
+            unused = np.setdiff1d(np.arange(len(model.model.get_input_embeddings().weight)), used)
+            config.pad_token_id = int(unused[0]) if len(unused) else -1
+        tokens.pad_id = max(0, config.pad_token_id)
+        return private, tokens
 
     def _probe_rows(self) -> np.ndarray:
-        if not isinstance(self.source, Tokens):
-            return super()._probe_rows()
-        length = self.source.lengths[np.abs(self.source.lengths - 16).argmin()]
-        return np.flatnonzero(self.source.lengths == length)[:2]
+        lengths, counts = self.source.lengths, np.array([marks.sum() for marks in self.source.is_text])
+        row = np.abs(lengths - 16).argmin()
+        return np.flatnonzero((lengths == lengths[row]) & (counts == counts[row]))[:2]
+
+    def batches(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
+        """Texts of similar lengths go together, longest first, so that little is padded."""
+        found, rows = [], rows[np.argsort(-self.source.lengths[rows], kind="stable")]
+        while len(rows):
+            values = self.source.lengths[rows[0]] * self._bytes_per_token / self.counter.bytes_per_value
+            size = min(most, self.counter.rows(max(1, int(values))))
+            size = int(np.sum(self.source.lengths[rows[:size]] >= 0.75 * self.source.lengths[rows[0]]))
+            found.append(rows[:size])
+            rows = rows[size:]
+        return found
+
+    def predict(self, rows: np.ndarray) -> Tensor:
+        """The row with the most padding is also run alone. Once that differs, the model gets no more padding."""
+        lengths = self.source.lengths[rows]
+        if self._pads and np.ptp(lengths):
+            scores, shortest = self.network(self._read(rows)), lengths.argmin(keepdims=True)
+            self._pads = bool(rows_agree(scores[shortest], super().predict(rows[shortest]), self._tolerance).all())
+            if self._pads:
+                return self._finite(scores, rows)
+        groups = in_batches(np.arange(len(rows)), len(rows), lengths)
+        return torch.cat([super().predict(rows[group]) for group in groups])[np.concatenate(groups).argsort()]
 
     def explainable(self, samples: Samples, options: Options, is_reference: bool = True) -> Model:
-        if not isinstance(self.source, Tokens):
-            return super().explainable(samples, options, is_reference)
-        private, tokenizer = self.trial.private.widened(), self.source.tokenizer
-        text: Any = private.module
-        source = Embeddings(self.source, text.classifier.get_input_embeddings())
-        probe = [torch.from_numpy(source.read(self.probe_rows)[0]).to(self.device)]
+        given, tokenizer = self.trial.private.widened(), self.source.tokenizer
+        source = EmbeddedTexts(self.source, cast(Any, given.module).get_input_embeddings())
+        private = PrivateCopy(OnEmbeddings(given.module, self.source.keys, source.frames).eval(), None, given.dtype)
+        probe = [torch.from_numpy(part).to(self.device) for part in source.read(self.probe_rows)]
         remedy = "Give the model its tokenizer's output as the inputs, in place of the pipeline and the texts."
         try:
             trial = run_trial(private, probe, None, None, options, self.width, self.counter)
@@ -72,59 +130,73 @@ class Pipeline(TorchModule):
             raise Skip(Need.MODEL, "This text model gives other logits on embeddings than on tokens.", remedy)
         blanks = (tokenizer.mask_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.eos_token_id, 0)
         blank = next(token for token in blanks if token is not None)
-        usage = Usage("text", tuple(probe[0].shape[1:]), blank_token=blank, vocabulary=source)
-        model = explainable(trial, source, self.probe_rows, None, options, is_reference, [usage])
+        usages = [Usage("text", tuple(probe[0].shape[1:]), blank_token=blank, vocabulary=source)]
+        usages += [Usage("special tokens", tuple(frame.shape[1:]), fixed=True) for frame in probe[1:]]
+        model = explainable(trial, source, self.probe_rows, None, options, is_reference, usages)
         return copy.replace(model, stands_in=not self.trial.private.half)
 
     def as_attributions(self, by_input: list[list[Tensor]]) -> list[Tensor]:
         """A text has a value for each of the tokenizer's positions."""
-        if not isinstance(self.source, Tokens):
-            return super().as_attributions(by_input)
-        text: Any = self.network.module
-        tokens = [nn.functional.pad(row.sum(-1), (len(text.before), len(text.after))) for row in by_input[0]]
-        return [nn.utils.rnn.pad_sequence(tokens, batch_first=True)]
+        found = by_input[0][0].new_zeros(len(self.source), self.source.lengths.max())
+        for row, values in enumerate(by_input[0]):
+            found[row, np.flatnonzero(self.source.is_text[row]).tolist()] = values.sum(-1)
+        return [found]
 
 
-class TextClassifier(nn.Module):
-    """Takes a text's token ids or their embeddings, and adds the special tokens, so that nothing changes those."""
+def _most_tokens(classifier: Any) -> int | None:
+    """How many positions the model has a vector for. One with relative positions has no such limit."""
+    positions, tokens = (
+        getattr(classifier.config, "max_position_embeddings", None) or -1,
+        classifier.get_input_embeddings(),
+    )
+    for layer in classifier.modules():
+        tables = [layer.weight] if isinstance(layer, nn.Embedding) else layer.buffers(recurse=False)
+        if layer is not tokens and any(table.ndim == 2 and 0 <= len(table) - positions <= 2 for table in tables):
+            first = getattr(layer, "padding_idx", None)  # RoBERTa's positions start after its padding id
+            return min(positions, len(layer.weight) - first - 1) if first is not None else positions
+    return None
 
-    before: Tensor
-    after: Tensor
 
-    def __init__(self, classifier: Any, tokenizer: Any) -> None:
+class OnEmbeddings(nn.Module):
+    """Takes the embeddings of a text's tokens, and sets them in their frame, so that nothing changes special tokens."""
+
+    def __init__(self, classifier: Any, keys: tuple[str, ...], frames: dict[int, np.ndarray]) -> None:
         super().__init__()
-        self.classifier = classifier
-        encoded = tokenizer("a good example", return_special_tokens_mask=True)
-        ids = torch.tensor(encoded["input_ids"])
-        words = [place for place, special in enumerate(encoded["special_tokens_mask"]) if not special]
-        self.register_buffer("before", ids[: words[0]])
-        self.register_buffer("after", ids[words[-1] + 1 :])
-        limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", _LONGEST_TEXT))
-        self.longest = limit - len(self.before) - len(self.after)
+        self.classifier, self.keys, self.frames = classifier, keys, frames
 
-    def forward(self, text: Tensor) -> Tensor:
-        ends = [ids.expand(len(text), -1) for ids in (self.before, self.after)]
-        if text.ndim == 2:
-            return self.classifier(input_ids=torch.cat([ends[0], text, ends[1]], dim=1)).logits
-        before, after = map(self.classifier.get_input_embeddings(), ends)
-        return self.classifier(inputs_embeds=torch.cat([before, text, after], dim=1)).logits
+    def forward(self, text: Tensor, frame: Tensor | None = None) -> Any:
+        if frame is None:
+            frame = torch.tensor(self.frames[text.shape[1]], device=text.device).expand(len(text), -1, -1)
+        ids, *others = frame.unbind(1)
+        places = (ids < 0).nonzero(as_tuple=True)
+        vectors = self.classifier.get_input_embeddings()(ids.clamp(min=0)).index_put(places, text.flatten(0, 1))
+        return self.classifier(inputs_embeds=vectors, **dict(zip(self.keys[1:], others)))
 
 
-class Embeddings(Source):
-    """Texts as (rows, tokens, width)."""
+class EmbeddedTexts(Source):
+    """Texts as (rows, tokens, width). A row's frame is its tokenizer's output with -1 for each token of the text."""
 
     def __init__(self, tokens: Tokens, layer: Any) -> None:
-        self.tokens, self.layer, self.lengths, self.size = tokens, layer, tokens.lengths, len(layer.weight)
-        self.words = tokens.words
+        self.tokens, self.layer, self.size, self.words = tokens, layer, len(layer.weight), tokens.words
+        self.lengths = np.array([marks.sum() for marks in tokens.is_text])
+        # Pairs of one length part in different places, so their frames are a second input.
+        alike = () if tokens.texts.pairs else zip(*np.unique(self.lengths, return_index=True))
+        self.frames = {int(length): self._frame(int(row)) for length, row in alike}
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def _frame(self, row: int) -> np.ndarray:
+        frame = self.tokens.planes[row].copy()
+        frame[0, self.tokens.is_text[row]] = -1
+        return frame
 
     def _embedded(self, ids: Any) -> Tensor:
         return self.layer(torch.as_tensor(ids, device=self.layer.weight.device)).cpu()
 
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
-        return [self._embedded(self.tokens.read(rows)[0]).numpy()]
+        vectors = self._embedded(np.stack([self.tokens.ids(row) for row in rows])).numpy()
+        return [vectors] if self.frames else [vectors, np.stack([self._frame(row) for row in rows])]
 
     def vector(self, token: int) -> Tensor:
         return self._embedded([token])[0]

@@ -1,12 +1,19 @@
 """Models of the transformers flavour, small and with random weights. The examples run pretrained ones."""
 
+from functools import partial
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from captum import attr
 from PIL import Image
 
 import mlflow_xai
+from mlflow_xai.config import Options
+from mlflow_xai.data.texts import Texts, Tokens
+from mlflow_xai.inputs.kind import Drawing
+from mlflow_xai.predictors.predictor import open_predictor
 from tests import zoo
 
 transformers = pytest.importorskip("transformers")
@@ -56,6 +63,108 @@ def test_a_logged_text_model_is_graded_whatever_the_lengths_in_a_batch(classifie
     assert result.metrics["xai/completeness/integrated_gradients"] < 0.02
     assert zoo.scores(stored, "sparseness")[1] == 0  # one token, and no special ones beside it
     assert "deeplift" in set(stored.skipped["explainer"])
+
+
+def piped(family="Bert", tokenizer=None, served=(), **settings):
+    tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)}, **tokenizer or {})
+    config = getattr(transformers, f"{family}Config")(vocab_size=len(WORDS), initializer_range=0.5, **SMALL | settings)
+    model = zoo.seeded(lambda: getattr(transformers, f"{family}ForSequenceClassification")(config))
+    return transformers.pipeline("text-classification", model, tokenizer=tokenizer, device="cpu", **dict(served))
+
+
+def our_odds(pipeline, texts):
+    """The log-odds of the second class, from one batch, and the predictor."""
+    predictor = open_predictor(pipeline, mlflow_xai.dataset(texts).samples, Options(), torch.device("cpu"))
+    return predictor.predict(np.arange(len(predictor.source)))[:, 1], predictor
+
+
+def its_odds(pipeline, texts, **settings):
+    found = pipeline(texts, top_k=None, function_to_apply="none", **settings)
+    return torch.tensor([sum(c["score"] * (1 if c["label"] == "LABEL_1" else -1) for c in row) for row in found])
+
+
+LONG = [*TEXTS, "good " * 9 + "bad film " * 9]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cut", "padded"),
+    [
+        ({"tokenizer": {"truncation_side": "left"}, "served": {"truncation": True, "max_length": 6}}, None, True),
+        ({"tokenizer": {"model_max_length": 8}}, None, True),
+        ({"tokenizer": {"padding_side": "left"}, "served": {"padding": "max_length", "max_length": 32}}, None, True),
+        ({"max_position_embeddings": 12}, 12, True),
+        ({"family": "Roberta", "max_position_embeddings": 12, "pad_token_id": 0, "type_vocab_size": 2}, 11, True),
+        ({"family": "GPT2", "bos_token_id": 2, "eos_token_id": 3}, None, True),
+        ({"family": "XLNet", "d_head": 4, "d_inner": 8, "pad_token_id": 0}, None, False),
+    ],
+)
+def test_predictions_equal_the_pipelines_own_on_long_and_mixed_texts(settings, cut, padded):
+    pipeline = piped(**settings)
+    found, predictor = our_odds(pipeline, LONG)
+    expected = its_odds(pipeline, LONG, **({"truncation": True, "max_length": cut} if cut else {}))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert predictor.notes == ((f"1 texts are cut to the model's limit of {cut} tokens.",) if cut else ())
+    assert predictor._pads == padded  # XLNet reads its last position, whatever stands there
+    assert mlflow_xai.explain(pipeline, LONG, "input_x_gradient").any(1).all()
+
+
+def test_pairs_in_each_form_get_the_pipelines_scores_and_captums_attributions():
+    pipeline, pairs = piped(), [("a good", "film"), ("bad", "a example"), ("good films", "a bad bad film")]
+    first, second = map(list, zip(*pairs))
+    served = [{"text": a, "text_pair": b} for a, b in pairs]
+    for form in (pairs, served, (first, second), pd.DataFrame({"text_pair": second, "text": first})):
+        torch.testing.assert_close(our_odds(pipeline, form)[0], its_odds(pipeline, served), atol=1e-4, rtol=1e-4)
+    batch, model = pipeline.tokenizer(first, second, padding=True, return_tensors="pt"), pipeline.model
+    method = attr.LayerGradientXActivation(
+        lambda ids: model(**dict(batch) | {"input_ids": ids}).logits.diff()[:, 0], model.get_input_embeddings()
+    )
+    expected = method.attribute(batch["input_ids"]).sum(2) * (batch["input_ids"] > 4)
+    torch.testing.assert_close(mlflow_xai.explain(pipeline, pairs, "input_x_gradient", target=1), expected.detach())
+    options = {"explainers": ["attnlrp", "occlusion"], "metrics": ["faithfulness", "sparseness"]}
+    zoo.assert_same_scores(*(zoo.evaluate(pipeline, pairs, batch_size=n, **options) for n in (1, 3)), 5e-3)
+    with pytest.raises(mlflow_xai.InputError, match="Row 1 of the inputs is not a pair"):
+        mlflow_xai.dataset([("a", "b"), ("a", None)])
+
+
+def test_the_config_says_whether_the_head_gives_numbers_or_findings():
+    rater = piped(num_labels=1, problem_type="regression")
+    ratings = np.array([found["score"] for found in rater(TEXTS)])
+    results = zoo.evaluate(rater, mlflow_xai.dataset(TEXTS, ratings + 0.5), metrics=["fairness"])
+    assert results.metrics["model/rmse"] == pytest.approx(0.5, abs=1e-4)
+
+    tagger = piped(id2label={0: "rude", 1: "spam", 2: "long"}, problem_type="multi_label_classification")
+    spam = np.array([{c["label"]: c["score"] for c in row}["spam"] for row in tagger(TEXTS, top_k=None)])
+    data = mlflow_xai.dataset(TEXTS, pd.DataFrame({"spam": spam > np.median(spam), "rude": True, "long": False}))
+    threshold = np.median(spam) + 1e-5
+    results = zoo.evaluate(
+        tagger, data, task="classification", target="spam", threshold=threshold, metrics=["fairness"]
+    )
+    assert results.metrics["model/accuracy"] == 1
+    with pytest.raises(mlflow_xai.InputError, match="Pick one with `target`"):
+        zoo.evaluate(tagger, data)
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "pieces"),
+    [
+        ("Good films, zebra's <b>", ["Good", "films", ",", "zebra's", "<", "b", ">"], [1, 2, 1, 3, 1, 1, 1]),
+        (("films", "a film"), ["films", "\N{DOUBLE VERTICAL LINE}", "a", "film"], [2, 0, 1, 1]),
+    ],
+)
+def test_a_picture_has_whole_words_with_the_sum_over_their_pieces(classifier, text, words, pieces):
+    model = zoo.opened(classifier, [text])
+    relevance = torch.arange(1.0, sum(pieces) + 1)
+    drawing = Drawing(0, relevance, {"map": relevance[None]}, None, relevance, relevance)
+    picture = model.reader.features.inputs[0].picture(drawing)
+    assert picture.labels == words
+    assert picture.maps["map"].tolist() == [part.sum() for part in relevance.split(pieces)]
+
+
+def test_a_tokenizer_without_offsets_gives_whole_words_too():
+    tokenizer = transformers.ByT5Tokenizer()
+    encode = partial(tokenizer, return_tensors="pt")
+    words, owners = Tokens(Texts(["so good!"]), tokenizer, encode, None).words(0)
+    assert (words, owners.tolist()) == (["so", "good", "!"], [0, 0, 1, 1, 1, 1, 1, 2])
 
 
 def test_a_vision_transformer_reads_files_through_its_own_processor():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, Need, Skip
@@ -94,7 +94,7 @@ def explainable(
         if graph is None
         else exported.layer_names(graph),
         is_exported=graph is not None,
-        graph=graph if graph is None or network.module is module else exported.thawed(graph),
+        graph=_graph_of(network, trial),
         embeddings=Embeddings.at(uses, trial.arguments),
         no_gradient=_QUANTISED if trial.quantised else None,
         quantised=trial.quantised,
@@ -102,11 +102,19 @@ def explainable(
     return model if model.no_gradient else copy.replace(model, no_gradient=why_no_gradient(model))
 
 
+def _graph_of(network: Network, trial: Trial) -> fx.GraphModule | None:
+    """The exported graph, if it is all that the network computes."""
+    graph = trial.private.graph
+    if graph is None or network.convention.output is not None:
+        return None
+    return graph if network.module is trial.network.module else exported.thawed(graph)
+
+
 def _in_single_precision(trial: Trial, keys: Sequence[str] | None, options: Options) -> Trial:
     if not trial.private.half:
         return trial
     probe = [part.float() if part.dtype in exported.HALVES else part for part in trial.probe]
-    options = options.model_copy(update={"output": trial.network.head.output})
+    options = options.model_copy(update={"output": options.output or trial.network.head.output})
     try:
         return run_trial(trial.private.widened(), probe, keys, None, options, None, trial.network.counter)
     except InputError:  # its code insists on half precision

@@ -121,7 +121,8 @@ def tidy(exported: Any, inside: str = "") -> tuple[fx.GraphModule, bool]:
     """
     graph = fx.Graph()
     returned: Any = graph.graph_copy(exported.graph, {})
-    graph.output(named_outputs(_pytree.tree_unflatten(list(returned), exported._out_spec), fx.Node))
+    outputs = named_outputs(_pytree.tree_unflatten(list(returned), exported._out_spec), fx.Node)
+    graph.output(outputs)
     inputs = graph.find_nodes(op="placeholder")
     with graph.inserting_after(inputs[-1]):
         device = graph.call_function(getattr, (inputs[0], "device"))
@@ -152,7 +153,15 @@ def tidy(exported: Any, inside: str = "") -> tuple[fx.GraphModule, bool]:
     tidied.recompile()
     paths = _pytree.tree_leaves_with_path(_pytree.tree_unflatten(inputs, exported._in_spec))
     tidied.meta["input_names"] = [str(getattr(path[-1], "key", node.name)) for path, node in paths]
+    names = {node: name for name, node in outputs.items()}
+    tidied.meta["returns"] = [names.get(leaf) for leaf in returned], exported._out_spec
     return tidied, training
+
+
+def on_own_output(graph: fx.GraphModule, function: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    """A function of what a model returned before it was tidied, as one of the dict that it returns now."""
+    names, structure = graph.meta["returns"]
+    return lambda outputs: function(_pytree.tree_unflatten([outputs.get(name) for name in names], structure))
 
 
 def in_single_precision(module: fx.GraphModule) -> fx.GraphModule:

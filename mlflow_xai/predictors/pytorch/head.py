@@ -100,7 +100,7 @@ def find_head(
     returned: Any, calls: Sequence[Call], rows: int, options: Options, labels: int | None, extremes: Extremes
 ) -> Head:
     """The head that fits a trial run. `labels` is the number of classes or findings that the data suggests."""
-    output = _pick_output(named_outputs(returned), rows, options.output, labels)
+    output = _pick_output(named_outputs(returned), rows, None if callable(options.output) else options.output, labels)
     raw = named_outputs(returned)[output].reshape(rows, -1)
     if not raw.is_floating_point():
         return Head(output, "labels")
@@ -139,7 +139,7 @@ def _pick_output(outputs: dict[str, Tensor], rows: int, asked: str | None, label
         shapes = [f"{tuple(value.shape)} {value.dtype}" for value in outputs.values()]
         raise InputError(
             f"For {rows} rows the model returns {listing(shapes) or 'no tensor'}. It must return floating-point "
-            "scores of shape (rows,) or (rows, classes)."
+            "scores of shape (rows,) or (rows, classes), or `output` must be a function that makes those of it."
         )
     if asked is not None:
         if asked not in usable:

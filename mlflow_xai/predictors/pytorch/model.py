@@ -103,7 +103,7 @@ class TorchModel(Model):
     def _layered_network(self, layers: Layers) -> Network:
         head, convention = self.forward.head, self.forward.convention
         head = Head(head.output, mix=head.activation.mix) if head.activation else head
-        convention = copy.replace(convention, keywords=None)
+        convention = copy.replace(convention, keywords=None, output=None)
         return Network(layers.module, convention, head, self.counter)
 
     def layered(self, features: Features, clone: bool = False) -> nn.Module:

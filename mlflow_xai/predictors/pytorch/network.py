@@ -30,6 +30,8 @@ class CallingConvention:
     most_rows: int | None = None
     codes_as_floats: bool = False
     """Whether whole numbers are passed as floats for their gradient's sake, though some of them are codes."""
+    output: Callable[[Any], Tensor] | None = None
+    """The user's function from what the module returns to its scores."""
 
     def typed(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Copies in the types that the module takes. On any row it may write to them."""
@@ -42,9 +44,11 @@ class CallingConvention:
 
     def call(self, module: nn.Module, typed: Sequence[Tensor]) -> Any:
         if self.keywords is None:
-            return module(*(typed if self.order is None else [typed[place] for place in self.order]))
-        named = dict(zip(self.keywords, typed))
-        return module(named) if self.as_one_dict else module(**named)
+            returned = module(*(typed if self.order is None else [typed[place] for place in self.order]))
+        else:
+            named = dict(zip(self.keywords, typed))
+            returned = module(named) if self.as_one_dict else module(**named)
+        return returned if self.output is None else self.output(returned)
 
 
 @dataclass(frozen=True)

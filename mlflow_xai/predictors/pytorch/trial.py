@@ -5,7 +5,7 @@ import inspect
 import itertools
 import re
 from annotationlib import Format
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,7 +62,7 @@ def run_trial(
         rows = convention.most_rows or max(2, len(probe[0]))
         arguments = convention.typed([tiled(part, rows) for part in probe])
         try:
-            with Recorder() as recorder:
+            with (recorder := Recorder()):
                 returned = convention.call(module, arguments)
             break
         except Exception as error:  # the user's code, which may fail in any way on the wrong input
@@ -71,6 +71,11 @@ def run_trial(
     else:
         assert failure is not None
         raise InputError(_misfit(probe, keys, columns, first_line(failure))) from failure
+    if callable(options.output):
+        output = options.output if private.graph is None else exported.on_own_output(private.graph, options.output)
+        convention = copy.replace(convention, output=output)
+        with recorder:
+            returned = _scores_from(returned, output, rows)
     calls, notes = recorder.calls, private.notes
     layers = _layers(module, calls)
 
@@ -102,8 +107,20 @@ def run_trial(
         network, row_by_row = _row_by_row(network, probe, scores := network(probe), private.tolerance)
     if private.graph is not None and convention.most_rows:
         notes += (f"The model's batch size is frozen at {convention.most_rows}, which can be slow. {FREE_THE_BATCH}",)
-    output = named_outputs(returned)[head.output]
-    return Trial(private, network, probe, scores, arguments, calls, output, layers, quantised, row_by_row, notes)
+    raw = named_outputs(returned)[head.output]
+    return Trial(private, network, probe, scores, arguments, calls, raw, layers, quantised, row_by_row, notes)
+
+
+def _scores_from(returned: Any, output: Callable[[Any], Any], rows: int) -> Tensor:
+    remedy = "It gets what the model returns, and must give a tensor of (rows, classes) or (rows,)."
+    try:
+        scores = output(returned)
+    except Exception as error:  # the user's code
+        raise InputError(f"The function in `output` fails ({first_line(error)}). {remedy}") from error
+    if not isinstance(scores, Tensor) or scores.shape[:1] != (rows,) or scores.ndim > 2:
+        shown = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+        raise InputError(f"For {rows} rows, the function in `output` returns {shown}. {remedy}")
+    return scores
 
 
 def parameter_names(private: PrivateCopy) -> list[str]:
