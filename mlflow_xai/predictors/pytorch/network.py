@@ -69,11 +69,12 @@ class Network:
     def modules(self) -> list[nn.Module]:
         return [self.module] if self.faster is None else [self.module, self.faster]
 
-    def logits(self, arguments: Sequence[Tensor]) -> Tensor:
+    def logits(self, arguments: Sequence[Tensor], intercept: Callable[[], Interceptor] | None = None) -> Tensor:
         most = self.convention.most_rows
         if not most or len(arguments[0]) <= most:
-            return self.one_pass(arguments)[0]
-        return torch.cat([self.one_pass(part)[0] for part in zip(*(values.split(most) for values in arguments))])
+            return self.one_pass(arguments, intercept)[0]
+        parts = zip(*(values.split(most) for values in arguments))
+        return torch.cat([self.one_pass(part, intercept)[0] for part in parts])
 
     def one_pass(
         self, arguments: Sequence[Tensor], intercept: Callable[[], Interceptor] | None = None
