@@ -25,7 +25,7 @@ from mlflow_xai.report import page, terminal
 
 AUDIT_SETTINGS = ["task", "threshold", "favorable_label", "min_group_size"]
 EXPLANATION_SETTINGS = ["target", "baseline", "pooling", "relevance", "features", "categorical", "seed"]
-EXPLANATION_SETTINGS += ["image", "mask_values", "channels_last", "fixed"]
+EXPLANATION_SETTINGS += ["image", "mask_values", "channels_last", "fixed", "patch"]
 """The options that change a score, besides those of single attributes, explainers and metrics."""
 COLUMNS = ["run", "key", "difference", "ci_low", "ci_high", "p_value", "before", "after", "verdict", "reason"]
 NO_CHANGE, VANISHED, NOT_JUDGED = "no clear change", "vanished", "cannot be judged"

@@ -132,6 +132,7 @@ class Options(_Strict):
     baseline: Any = "mean"
     pooling: str = DEFAULT_POOLING
     relevance: Literal["signed", "abs", "positive"] = "signed"
+    patch: Side | None = None
     features: dict[str, Values] = {}
     categorical: Values = []
     fixed: Values | None = None

@@ -36,6 +36,7 @@ def _from_version_1(record: Row) -> Row:
         "guessing": _guessing(record, performance),
         "fairness": gaps,
         "images": {},
+        "options": options | {"patch": 1},
         "explanation_gaps": [row for row in record["fairness"] if "/" in row["metric"]],
     }
 

@@ -121,7 +121,7 @@ def test_one_nan_prediction_is_refused_before_anything_is_explained(tmp_path):
             return super().forward(x) + 0 * (x[:, :1] - float(X[29, 0])).abs().log()
 
     explained = []
-    with pytest.raises(mlflow_xai.InputError, match="NaN or infinite for 1 rows"):
+    with pytest.raises(mlflow_xai.InputError, match="NaN or infinite in rows 29"):
         zoo.evaluate(Fragile(*zoo.mlp()), DATA, **in_the_fourth_batch(lambda: explained.append(1)))
     assert not explained
     assert not list(tmp_path.glob("xai-saved-*"))

@@ -20,6 +20,7 @@ _GAIN = 0.5
 """The gain over a control that matters, in standard deviations of the samples' gains."""
 _UNMOVED = 0.9
 """A map this alike under random weights shows the input, and not the model."""
+_FAITHFULNESS, _LOCALISATION = "faithfulness_correlation", "relevance_mass_accuracy"
 _ROUNDING, _FEWEST_SAMPLES = 1e-4, 10
 
 
@@ -101,7 +102,12 @@ class ExplanationQuality(Analysis):
             found[key("xai", row["metric"], row["explainer"])] = row["mean"]
             if self.about[row["metric"]].logs_gain and row["explainer"] != RANDOM:
                 found[key("xai", f"{row['metric']}_gain", row["explainer"])] = row["gain"]
-        return found
+        faithful = {label: found.get(key("xai", _FAITHFULNESS, label)) for label in self.graded}
+        best = max(faithful, key=lambda label: np.nan_to_num(np.float64(faithful[label]), nan=-2), default="")
+        headline = {"faithfulness": _FAITHFULNESS, "localisation": _LOCALISATION}
+        return found | {
+            f"xai/headline/{name}": found.get(key("xai", metric, best)) for name, metric in headline.items() if best
+        }
 
     def findings(self, results: Results) -> Iterator[Finding]:
         if not self.graded:

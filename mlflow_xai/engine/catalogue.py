@@ -15,7 +15,7 @@ from mlflow_xai.explainers.registry import METHODS, Method
 from mlflow_xai.fairness import aif360
 from mlflow_xai.fairness.metrics import FAIRNESS
 from mlflow_xai.metrics import quantus
-from mlflow_xai.metrics.registry import CATEGORIES, METRICS, Metric
+from mlflow_xai.metrics.registry import CATEGORIES, METRICS, SEARCHES, Metric
 
 _SPELLINGS = {"localization": "localisation", "randomization": "randomisation"}
 
@@ -77,20 +77,24 @@ class Wanted:
     fairness: list[str] = field(default_factory=list)
     """Empty for all that apply."""
     aif360: dict[str, dict[str, Any]] = field(default_factory=dict)
+    searches: list[str] = field(default_factory=list)
+    """Analyses that call the model themselves, and are named among the metrics."""
 
 
 def choose_metrics(options: Options) -> Wanted:
     wanted = Wanted()
-    asked = {name: {} for name in _defaults()} if options.metrics is None else options.metrics
+    asked = {name: {} for name in (*_defaults(), *SEARCHES)} if options.metrics is None else options.metrics
     for name, given in asked.items():
         # `complexity` is a category too, except in a list that spells its metrics out, as a stored config does.
         category = None if name in METRICS and asked.keys() & METRICS.keys() - {name} else _SPELLINGS.get(name, name)
-        if given and (category in (*CATEGORIES, "fairness") or name in FAIRNESS):
+        if given and (category in (*CATEGORIES, *SEARCHES, "fairness") or name in FAIRNESS):
             raise InputError(f"{name!r} takes no parameters. Name the metric that they are for.")
         if category in CATEGORIES:
             load_plugins()
             for member in _defaults(category):
                 wanted.explanation.setdefault(member, _configured(METRICS[member], {}))
+        elif name in SEARCHES:
+            wanted.searches.append(name)
         elif name in FAIRNESS:
             wanted.fairness += [] if "fairness" in asked else [name]
         elif name.startswith(aif360.PREFIX):
@@ -102,7 +106,7 @@ def choose_metrics(options: Options) -> Wanted:
             if name not in METRICS:
                 load_plugins()
             if name not in METRICS:
-                raise unknown("metric", name, [*METRICS, *CATEGORIES, *FAIRNESS])
+                raise unknown("metric", name, [*METRICS, *CATEGORIES, *SEARCHES, *FAIRNESS])
             wanted.explanation[name] = _configured(METRICS[name], given)
     return wanted
 

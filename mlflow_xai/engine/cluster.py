@@ -1,6 +1,7 @@
 """The same batches over Ray. Only the driver talks to MLflow."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,11 +64,14 @@ class Cluster:
     def __init__(self, job: Job, options: Options) -> None:
         self.ray = ray = require_ray()
         self.ours = not ray.is_initialized()
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         if self.ours and options.ray_address:
             ray.init(options.ray_address, logging_level="warning")
         elif self.ours:
             with local_only():
                 ray.init("local", num_cpus=options.workers, include_dashboard=False, logging_level="warning")
+        if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray puts its own handler there, for good
+            signal.signal(signal.SIGTERM, on_sigterm)
         resources = ray.cluster_resources()
         cpus = int(resources.get("CPU", 1))
         gpus = 0 if options.device == "cpu" else int(resources.get("GPU", 0))

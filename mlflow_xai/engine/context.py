@@ -5,19 +5,25 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from mlflow_xai.config import Options
+from mlflow_xai.core.errors import Need, Skip
 from mlflow_xai.core.results import Row
 from mlflow_xai.data.outcomes import Outcomes
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine.catalogue import Wanted
+from mlflow_xai.engine.draw import shuffled_rows
 from mlflow_xai.engine.job import Job
-from mlflow_xai.engine.plan import Plan
+from mlflow_xai.engine.plan import Plan, unmet
 from mlflow_xai.engine.summary import Summary
 from mlflow_xai.fairness.attributes import Attribute
 from mlflow_xai.fairness.audit import Population, groupings
 from mlflow_xai.fairness.buckets import Buckets, Secret
 from mlflow_xai.fairness.withholding import exposed
+from mlflow_xai.passes.pool import Pool
+from mlflow_xai.predictors.model import Model
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class Context:
     class_names: list[Any] | None
     """The classes as they are shown."""
     favorable: int | None
+    model: Model | Skip
+    """The model as a function of its features, or why it has no such form."""
     job: Job | None
     """The fitted model, its inputs, baseline and masks. None for an audit that runs no PyTorch model."""
     summary: Summary | None
@@ -61,3 +69,33 @@ class Context:
         """The counted rows, less those of tiny groups that a figure of all rows would give away."""
         _, population, usable = self.audited
         return population if usable.all() else population.at(np.flatnonzero(usable))
+
+    def pool(self, need: Need, among: np.ndarray | None = None) -> Pool:
+        """Rows of two predicted classes or more, among those marked. Raises `Skip` if there are none."""
+        if isinstance(self.model, Skip):
+            raise self.model
+        reader, options = self.model.reader, self.options
+        if skip := unmet(need, self.model, reader, among is not None) or unmet(Need.CLASSES, self.model, reader):
+            raise Skip(skip.need, skip.reason, "Read the heatmaps, and the localisation scores if you have masks.")
+        if reader.lengths is not None:
+            raise Skip(need, "It needs rows of one length.", "Cut them to one length, with no padding.")
+        order = shuffled_rows(self.samples.size, options.seed)
+        known = self.outcomes.predicted if self.outcomes.logits is not None and self.counted.all() else None
+        pool = Pool.of(self.model, order if among is None else order[among[order]], known, options.seed, self.deadline)
+        if len(set(pool.classes)) < 2:
+            reason = "The model gives one class to all of these rows, so no decision can be turned."
+            raise Skip(Need.DEFINED, reason, "Give rows of several classes.")
+        return pool
+
+    def masks(self, pool: Pool) -> Tensor:
+        """(rows, positions): true on the object. A row with no mask is all false."""
+        assert isinstance(self.model, Model)
+        reader, request, masks = self.model.reader, pool.request, self.samples.masks
+        if masks is None:
+            return torch.zeros(len(request.rows), request.features.count, dtype=torch.bool, device=reader.device)
+        masks.check_values(request.rows[masks.present[request.rows]], self.options.mask_values)
+        objects = masks.read(request.rows, reader.features.grid, self.options.mask_values, reader.source)
+        return request.features.mask(torch.from_numpy(objects).to(reader.device))
+
+    def name_of(self, row: int) -> Any:
+        return row if self.samples.ids is None else self.samples.ids[row]

@@ -104,7 +104,7 @@ class Job:
         rerun = [explainer for label, explainer in self.plan.explainers.items() if label in again]
         pooling = overlap.DEFAULT_POOLING if options.pooling == "all" else options.pooling
         assert self.removed is not None
-        return Batch(request, scores, masks, self.removed, pooling, options.relevance, rerun)
+        return Batch(request, scores, masks, self.removed, pooling, options.relevance, options.patch, rerun)
 
     def _scored(self, request: Request, work: Work) -> tuple[Request, Tensor]:
         """The request with its targets, and the scores of its inputs: NaN where they are not the model's own."""

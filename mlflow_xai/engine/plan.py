@@ -123,7 +123,7 @@ def make_plan(
         plan.skipped = [model.row(name, choice.label) for choice in choices for name in metrics]
         return plan
     request = Request.of(model if isinstance(model, Model) else None, reader, np.arange(1), options.seed)
-    for choice in choices:
+    for choice in choices if metrics else ():
         try:
             explainer = ready_explainer(choice, model, reader, request, options.baseline)
             if choice.method.declaring:

@@ -37,7 +37,7 @@ def prepare(given: Any, samples: Samples, options: Options, wanted: catalogue.Wa
     predictor = open_predictor(given, samples, options, device)
     outcomes = predictor.outcomes(samples, options)
     model: Model | Skip = NO_MODEL
-    if wanted.explanation:
+    if wanted.explanation or wanted.searches:
         try:
             model = _running_on_the_baseline(predictor.explainable(samples, options), options)
         except Skip as skip:

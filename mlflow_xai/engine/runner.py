@@ -13,6 +13,7 @@ from mlflow_xai import __version__
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import Need, stopped_by
 from mlflow_xai.core.isolation import isolated
+from mlflow_xai.core.progress import OutOfTime
 from mlflow_xai.core.results import Analysis, DataInfo, Results, Row, RunInfo, digest, plain
 from mlflow_xai.data import labels
 from mlflow_xai.data.outcomes import position_of
@@ -47,12 +48,15 @@ def run(
         for kind in kinds:
             try:
                 analysis = _despite_a_signal(partial(_analysed, kind, context, errors), errors)
+            except OutOfTime:
+                analysis = None
             except Exception as error:  # it is raised once the other analyses are saved
                 analysis = None
                 errors.append(error)
             found.append(analysis or kind())
             missing += [] if analysis else [kind.__name__]
-        reasons = [finished.partial, missing and f"{stopped_by(errors[0])}, without {', '.join(missing)}."]
+        cause = stopped_by(errors[0]) if errors else "Stopped by `time_budget`"
+        reasons = [finished.partial, missing and f"{cause}, without {', '.join(missing)}."]
         info = evaluation.describe(context, finished, " ".join(map(str, filter(None, reasons))) or None)
     scores, pictures = (context.summary.scores, context.summary.pictures) if context.summary else ({}, {})
     return Results(info, found, scores, pictures), next(iter(errors), None)
@@ -88,6 +92,7 @@ class Evaluation:
         self.attributes = attributes(samples.sensitive, options)
         prepared = prepare(model, samples, options, self.wanted)
         self.outcomes, self.plan, self.reader = prepared.outcomes, prepared.plan, prepared.reader
+        self.model = prepared.model
         own_names = prepared.predictor.class_names if options.task == "classification" and not options.classes else None
         self.shown_classes = own_names if len(own_names or ()) > 1 else self.outcomes.classes
         self.favorable = None
@@ -158,6 +163,7 @@ class Evaluation:
             counted=counted,
             class_names=self.shown_classes,
             favorable=self.favorable,
+            model=self.model,
             job=self.job,
             summary=Summary(self.job, finished, samples) if self.plan.tasks else None,
             proxies=self.proxies,
@@ -189,7 +195,8 @@ class Evaluation:
         metrics = {name: metric.parameters for name, metric in wanted.explanation.items()}
         return dict(options) | {
             "explainers": {choice.label: choice.as_option() for choice in self.plan.choices},
-            "metrics": metrics | {name: {} for name in wanted.fairness} | wanted.aif360,
+            "metrics": metrics | {name: {} for name in [*wanted.fairness, *wanted.searches]} | wanted.aif360,
+            "patch": self.reader.features.patch(options.patch) if self.reader else options.patch,
             "image": options.image and dict(options.image),
         }
 

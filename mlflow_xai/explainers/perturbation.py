@@ -28,7 +28,7 @@ def _blocks(request: Request, feature_mask: Any = None, **_: Any) -> Tensor:
         if given.ndim != request.inputs.ndim or any(n not in (1, m) for n, m in zip(given.shape, (1, *features.shape))):
             raise InputError(f"`feature_mask` has shape {tuple(given.shape)}, but a sample has {features.shape}.")
         return given.unique(return_inverse=True)[1]
-    return features.spread(features.patches(device)[None])
+    return features.spread(features.grouped(lambda part: part.blocks_to_ablate(), device)[None])
 
 
 def _count(request: Request, **given: Any) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,8 +100,8 @@ class Features:
     def count(self) -> int:
         return len(self.names) if self.flat else math.prod(self.grid)
 
-    def at(self, place: slice, rows: int) -> Features:
-        """The layout of a slice of a tensor that has so many rows."""
+    def at(self, place: slice | list[int], rows: int) -> Features:
+        """The layout of some rows of a tensor that has so many rows."""
         if all(values is None for values in self.originals):
             return self
         originals = tuple(None if values is None else tiled(values, rows)[place] for values in self.originals)
@@ -203,15 +203,20 @@ class Features:
         """Attributions whose `total` is these (rows, features) values."""
         return self.spread(values if self.owners is None else values / self.owners.bincount())
 
-    def patches(self, device: torch.device) -> Tensor:
-        """For each feature, a number from 0 that it shares with those that are removed together with it."""
+    def grouped(self, groups: Callable[[Input], Tensor], device: torch.device) -> Tensor:
+        """For each feature, a number from 0 that it shares with the others in its group of a grid's positions."""
         numbers, start = torch.arange(self.count, device=device), 0
         for part in self.inputs:
             if part.grid:
                 first = 0 if not start else start if self.owners is None else int(self.owners[start])
-                numbers[first : first + math.prod(part.grid)] = first + part.patches().to(device)
+                numbers[first : first + math.prod(part.grid)] = first + groups(part).to(device)
             start += math.prod(part.shape)
         return numbers.unique(return_inverse=True)[1]
+
+    def patch(self, given: int | None) -> int | None:
+        """The side of a patch, or None where the inputs have different ones."""
+        sides = {given or part.patch for part in self.inputs if part.grid} or {1}
+        return sides.pop() if len(sides) == 1 else None
 
     def channels(self, attributions: Tensor) -> Tensor:
         """(rows, channels, positions) of the first input, for pooling. A block's columns are its channels."""

@@ -18,6 +18,7 @@ class Image(Input):
     offers = frozenset({Need.MASKS, Need.SPATIAL, Need.GRID, Need.IMAGE})
     explainers: ClassVar[tuple[str, ...]] = ("saliency", "gradcam")
     controls: ClassVar[tuple[str, ...]] = ("edges", "centre")
+    longest_without_patches = 64
 
     def fits(self) -> bool:
         return len(self.given) == 3

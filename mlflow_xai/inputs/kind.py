@@ -1,6 +1,7 @@
 """One input of a model. Each kind of input is a subclass, in a module of its own in this package."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -42,6 +43,7 @@ class Input:
     """Default explainers, besides those that every kind gets."""
     controls: ClassVar[tuple[str, ...]] = ()
     """Controls, besides the random one."""
+    longest_without_patches: ClassVar[float] = _MOST_SINGLE_POSITIONS
 
     number: int
     """Its position among the model's inputs."""
@@ -114,14 +116,28 @@ class Input:
         """Whether the default baseline comes from the data set, where there is one."""
         return True
 
-    def patches(self) -> Tensor:
-        """For each position, the number of what is removed together with it: itself, or on a large grid its patch."""
+    def blocks_to_ablate(self) -> Tensor:
+        """For each position, the number of what an explainer removes with it: itself, or on a large grid its block."""
         positions = torch.arange(int(np.prod(self.grid)))
         if len(positions) <= _MOST_SINGLE_POSITIONS:
             return positions
         across, numbers = round(_PATCHES ** (1 / len(self.grid))), torch.zeros((), dtype=torch.long)
         for side in self.grid:
             numbers = numbers[..., None] * across + torch.arange(side) * across // side
+        return numbers.flatten()
+
+    @property
+    def patch(self) -> int:
+        """The side of what the faithfulness metrics remove. A network hardly notices scattered single positions."""
+        if max(self.grid, default=0) <= self.longest_without_patches:
+            return 1
+        return math.ceil((math.prod(self.grid) / _PATCHES) ** (1 / len(self.grid)) - 1e-9)
+
+    def patches(self, side: int | None) -> Tensor:
+        """For each position, the number of its patch."""
+        side, numbers = side or self.patch, torch.zeros((), dtype=torch.long)
+        for length in self.grid:
+            numbers = numbers[..., None] * -(-length // side) + torch.arange(length) // side
         return numbers.flatten()
 
     def window(self) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from mlflow_xai.inputs.series import Series
 class Tokens(Series):
     kind = "tokens"
     offers = frozenset({Need.MASKS})
+    longest_without_patches = np.inf
 
     def fits(self) -> bool:
         return self.blank_token is not None and len(self.given) == 1
@@ -28,7 +29,7 @@ class Tokens(Series):
     def constant(self, number: float | None) -> Tensor | None:
         return super().constant(self.blank_token if number is None else number)
 
-    def patches(self) -> Tensor:
+    def blocks_to_ablate(self) -> Tensor:
         return torch.arange(self.grid[0])
 
     def window(self) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ class Volume(Image):
     kind = "volume"
     offers = frozenset({Need.MASKS, Need.SPATIAL})
     controls = ()
+    longest_without_patches = 16
 
     def fits(self) -> bool:
         return len(self.given) == 4

@@ -60,26 +60,26 @@ def _area(shares: np.ndarray, heights: Tensor) -> Curve:
     return Curve(torch.trapezoid(heights.double(), torch.from_numpy(shares).to(heights.device)), shares, heights)
 
 
-def _reversed(explanation: Explanation) -> Tensor:
-    return explanation.places.shape[1] - 1 - explanation.places
+def _reversed(places: Tensor) -> Tensor:
+    return places.shape[1] - 1 - places
 
 
 @_area_metric(better="lower", paper="Bach et al. 2015", default=True)
 def pixel_flipping(batch: Batch, explanation: Explanation, *, steps: Count = 20) -> Curve:
     """How much confidence is left as the most relevant features are removed first?"""
-    return _area(*removal.curve(batch, explanation.places, steps))
+    return _area(*removal.curve(batch, explanation.patch_places, steps))
 
 
 @_area_metric(better="higher", paper="Samek et al. 2017")
 def pixel_flipping_lerf(batch: Batch, explanation: Explanation, *, steps: Count = 20) -> Curve:
     """How much confidence is left as the least relevant features are removed first?"""
-    return _area(*removal.curve(batch, _reversed(explanation), steps))
+    return _area(*removal.curve(batch, _reversed(explanation.patch_places), steps))
 
 
 @_area_metric(better="higher", paper="Petsiuk et al. 2018")
 def insertion(batch: Batch, explanation: Explanation, *, steps: Count = 20) -> Curve:
     """How soon does confidence return as the most relevant features are put back into the baseline?"""
-    return _area(*removal.curve(batch, explanation.places, steps, keep=True))
+    return _area(*removal.curve(batch, explanation.patch_places, steps, keep=True))
 
 
 def _road(batch: Batch, places: Tensor, fractions: tuple[float, ...], spread: float) -> Curve:
@@ -106,12 +106,12 @@ def road_lerf(
     batch: Batch, explanation: Explanation, *, fractions: Fractions = _TENTHS, noise: NotNegative = 0.01
 ) -> Curve:
     """How often does the prediction survive when the least relevant parts are filled in from their neighbours?"""
-    return _road(batch, _reversed(explanation), fractions, noise)
+    return _road(batch, _reversed(explanation.places), fractions, noise)
 
 
 def _mean_fall(batch: Batch, explanation: Explanation, fractions: tuple[float, ...], keep: bool) -> Tensor:
-    top = counts(batch.features.count, fractions, explanation.places.device)
-    return batch.probability(batch.scores) - removal.probabilities(batch, explanation.places, top, keep).mean(1)
+    top = counts(batch.patch_count, fractions, batch.target.device)
+    return batch.probability(batch.scores) - removal.probabilities(batch, explanation.patch_places, top, keep).mean(1)
 
 
 @_eraser_metric(better="higher")

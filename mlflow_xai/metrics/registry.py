@@ -12,6 +12,7 @@ from torch import Tensor
 from mlflow_xai.core.errors import InputError, Need, unknown
 
 CATEGORIES = ("faithfulness", "localisation", "robustness", "complexity", "randomisation", "axiomatic", "custom")
+SEARCHES = ("shortcut",)
 NEEDS = (
     "model",
     "explainer",
@@ -90,7 +91,7 @@ def metric[F: Callable[..., Any]](
     def register(function: F) -> F:
         label = name or function.__name__
         own = [known for known, found in METRICS.items() if found.builtin]
-        taken = {*own, *(f"{known}_gain" for known in own), *CATEGORIES, "fairness"}
+        taken = {*own, *(f"{known}_gain" for known in own), *CATEGORIES, *SEARCHES, "fairness", "headline"}
         if label in taken and not _ours(function):
             raise InputError(f"The name {label!r} is taken by a built-in metric or its key. Choose another.")
         question = (inspect.getdoc(function) or "").partition("\n")[0]

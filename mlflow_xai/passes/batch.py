@@ -28,6 +28,7 @@ class Batch:
     pooling: str
     transform: str
     """The `relevance` option."""
+    patch: int | None
     rerun: Sequence[Explainer]
     """The explainers that a shared pass runs again on changed inputs."""
     _remembered: dict[Hashable, Any] = field(default_factory=dict)
@@ -91,6 +92,17 @@ class Batch:
         """(rows, features): the order in which ties fall."""
         return self.request.stream("ties").permutation(self.features.count)
 
+    @cached_property
+    def patches(self) -> Tensor | None:
+        """Each feature's patch, or None where every feature is removed by itself."""
+        if self.features.patch(self.patch) == 1:
+            return None
+        return self.features.grouped(lambda part: part.patches(self.patch), self.target.device)
+
+    @cached_property
+    def patch_count(self) -> int:
+        return self.features.count if self.patches is None else int(self.patches.max()) + 1
+
     def attribute(self, explainer: Explainer, request: Request) -> Tensor:
         found = explainer(request)
         return found if self.transform == "signed" else found.abs() if self.transform == "abs" else found.clamp(min=0)
@@ -121,6 +133,22 @@ class Explanation:
     def places(self) -> Tensor:
         """(rows, features): each feature's place by signed relevance, 0 being the highest."""
         return ranking.places(self.relevance, self.batch.shuffle)
+
+    @cached_property
+    def patch_relevance(self) -> Tensor:
+        """(rows, patches): the relevance summed over each."""
+        patches, relevance = self.batch.patches, self.relevance
+        if patches is None:
+            return relevance
+        return relevance.new_zeros(len(relevance), self.batch.patch_count).index_add_(1, patches, relevance)
+
+    @cached_property
+    def patch_places(self) -> Tensor:
+        if self.batch.patches is None:
+            return self.places
+        return ranking.places(
+            self.patch_relevance, self.batch.request.stream("ties").permutation(self.batch.patch_count)
+        )
 
     @cached_property
     def ranks(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""The model's outputs when features are replaced by the baseline."""
+"""The model's outputs when patches are replaced by the baseline. On small inputs each feature is a patch."""
 
 from functools import lru_cache
 
@@ -13,9 +13,10 @@ from mlflow_xai.passes.batch import Batch, Explanation
 
 
 def without(batch: Batch, gone: Tensor) -> Tensor:
-    """The inputs, less the features that are 1 in (draws, rows, features)."""
+    """The inputs, less the patches that are 1 in (draws, rows, patches)."""
     inputs = batch.request.inputs
-    return torch.lerp(inputs, batch.reference, batch.features.spread(gone.to(inputs.dtype)))
+    gone = gone.to(inputs.dtype) if batch.patches is None else gone.to(inputs.dtype).index_select(2, batch.patches)
+    return torch.lerp(inputs, batch.reference, batch.features.spread(gone))
 
 
 def at_baseline(batch: Batch, baseline: Baseline, request: Request) -> Tensor:
@@ -42,7 +43,7 @@ def probabilities(batch: Batch, places: Tensor, counts: Tensor, keep: bool = Fal
 
 def curve(batch: Batch, places: Tensor, steps: int, keep: bool = False) -> tuple[np.ndarray, Tensor]:
     """The shares from 0 to 1, and the target's probability at each. The two ends are the same for every explainer."""
-    total = batch.features.count
+    total = batch.patch_count
     counts = np.linspace(0, total, min(steps, total) + 1).round()
     ends = [
         batch.probability(scores)[:, None]
@@ -59,7 +60,7 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
     All rows share one design of subsets, which each sees through its own shuffle of the features. So a row's subsets
     are uniform draws, and a subset that the design repeats is run once.
     """
-    request, total = batch.request, batch.features.count
+    request, total = batch.request, batch.patch_count
     members, repeats = _design(request.seed, total, max(1, round(fraction * total)), runs, request.inputs.device)
     shuffle = batch.remember("subset shuffle", lambda: request.stream("subsets").permutation(total))
 
@@ -77,7 +78,9 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
         return falls.masked_fill(level[:, None], 0)
 
     falls = batch.remember(("subsets", runs, fraction), run)
-    shuffled = torch.empty_like(explanation.relevance).scatter_(1, shuffle, explanation.relevance).T.contiguous()
+    shuffled = (
+        torch.empty_like(explanation.patch_relevance).scatter_(1, shuffle, explanation.patch_relevance).T.contiguous()
+    )
     sums = torch.nn.functional.embedding_bag(members, shuffled, mode="sum").T
     return sums[:, repeats], falls[:, repeats]
 
