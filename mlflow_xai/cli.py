@@ -13,6 +13,7 @@ from mlflow_xai import __version__
 from mlflow_xai.core.errors import InputError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _EXPERIMENT = click.option("--experiment", help="The MLflow experiment of the new run.")
 
@@ -102,16 +103,20 @@ def evaluate(
 @click.argument("run_ids", nargs=-1)
 @click.option("--experiment", help="Compare all evaluations in this experiment, oldest first.")
 @click.option("--metric-prefix", help="Which of a run's evaluations to take. By default its last.")
+@click.option("--output", "--html", "-o", type=_NEW_FILE, help="Write a page with heatmaps here, or Markdown to a .md.")
+@click.option("--markdown", type=_NEW_FILE, help="Write the decision here, for a pull request.")
 @click.option(
-    "--output", "--html", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write a page with heatmaps here."
+    "--fail-on-worse",
+    is_flag=True,
+    help="Exit with 1 on a clear new problem, or a key that is worse, has vanished or cannot be judged.",
 )
-@click.option("--fail-on-worse", is_flag=True, help="Exit with 1 if a key is worse, has vanished or cannot be judged.")
 @click.option("--only", multiple=True, metavar="PATTERN", help="Fail only on these keys, such as 'fairness/*'.")
 def compare(
     run_ids: tuple[str, ...],
     experiment: str | None,
     metric_prefix: str | None,
     output: Path | None,
+    markdown: Path | None,
     fail_on_worse: bool,
     only: tuple[str, ...],
 ) -> None:
@@ -123,9 +128,10 @@ def compare(
     others = [run for run in runs.in_experiment(experiment) if run not in run_ids] if experiment else []
     comparison = api.compare([*run_ids, *others], metric_prefix=metric_prefix)
     click.echo(comparison)
-    if output:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(comparison.html(), encoding="utf-8")
+    for path in filter(None, (output, markdown)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        as_markdown = path is markdown or path.suffix == ".md"
+        path.write_text(comparison.markdown() if as_markdown else comparison.html(), encoding="utf-8")
     if fail_on_worse or only:
         _exit_on(regressions(comparison, only or ["*"]))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,21 +14,25 @@ from mlflow_xai.analyses.explanation_quality import ExplanationQuality
 from mlflow_xai.analyses.fairness import Fairness
 from mlflow_xai.analyses.performance import Performance
 from mlflow_xai.core.errors import InputError
+from mlflow_xai.core.findings import Finding
 from mlflow_xai.core.keys import key
-from mlflow_xai.core.results import RANDOM, Results, Row, Scores, digest
+from mlflow_xai.core.results import PROBLEMS, RANDOM, Measure, Results, Row, Scores, digest
 from mlflow_xai.core.statistics import holm, oriented, verdict
 from mlflow_xai.fairness.buckets import BucketMeans
 from mlflow_xai.fairness.changes import Change, Interval, Redrawn, paired, unpaired
 from mlflow_xai.fairness.metrics import GapMetric, judged_as
 from mlflow_xai.fairness.withholding import WITHHELD
-from mlflow_xai.report import page, terminal
+from mlflow_xai.report import markdown, page, terminal
+from mlflow_xai.report.decision import NO_CHANGE, NOT_JUDGED, VANISHED, Challenger, ChangedProblem, Outcome, decide
 
 AUDIT_SETTINGS = ["task", "threshold", "favorable_label", "min_group_size"]
 EXPLANATION_SETTINGS = ["target", "baseline", "pooling", "relevance", "features", "categorical", "seed"]
 EXPLANATION_SETTINGS += ["image", "mask_values", "channels_last", "fixed", "patch"]
 """The options that change a score, besides those of single attributes, explainers and metrics."""
 COLUMNS = ["run", "key", "difference", "ci_low", "ci_high", "p_value", "before", "after", "verdict", "reason"]
-NO_CHANGE, VANISHED, NOT_JUDGED = "no clear change", "vanished", "cannot be judged"
+_HARMS = {"accuracy": "higher", "mae": "lower"}
+_DENIALS = dict.fromkeys(("selection_rate", "true_positive_rate", "false_positive_rate"), "higher")
+"""The direction in which a group gains on another. The second set needs a good outcome."""
 _ROUNDING = 1e-5
 """One model's figures differ by less than this share between devices and batch sizes."""
 
@@ -45,6 +49,8 @@ class _Key:
     difference: float | None = None
     """On the samples that both runs have."""
     judged_by: str | None = None
+    about: str = ""
+    """What it says of the model's decisions, as in "better in accuracy". Empty for a score of the explanations."""
     why_untested: str = "The runs stored too little to tell its change from chance. Evaluate both again, on more rows."
 
 
@@ -62,11 +68,34 @@ class Comparison:
                 )
 
     @cached_property
+    def challengers(self) -> list[Challenger]:
+        """Each later run, with its changes of keys and of problems."""
+        first = self.runs[0][2]
+        return [Challenger(run, *_changes(first, results)) for run, _, results in self.runs[1:]]
+
+    @cached_property
     def table(self) -> pd.DataFrame:
         """`p_value` is for its row alone. `verdict` allows for the number of rows that a run has."""
-        first = self.runs[0][2]
-        rows = [{"run": run} | row for run, _, results in self.runs[1:] for row in _rows(first, results)]
-        return pd.DataFrame(rows, columns=COLUMNS)
+        return pd.DataFrame([{"run": it.run} | row for it in self.challengers for row in it.rows], columns=COLUMNS)
+
+    @property
+    def problems(self) -> pd.DataFrame:
+        """Each problem of the first run or a later one, whether it is new or gone, and whether that is clear."""
+        rows = [
+            {"run": it.run, "change": problem.change, "clear": problem.clear} | vars(problem.finding)
+            for it in self.challengers
+            for problem in it.problems
+        ]
+        return pd.DataFrame(rows, columns=["run", "topic", "subject", "claim", "change", "clear"])
+
+    @property
+    def decision(self) -> str:
+        """Which run to take and why, in words."""
+        return terminal.decisions(self._outcome)
+
+    @cached_property
+    def _outcome(self) -> Outcome:
+        return decide(self.runs, self.challengers)
 
     @property
     def worse(self) -> pd.DataFrame:
@@ -74,11 +103,15 @@ class Comparison:
         return self.table[self.table["verdict"] == "worse"]
 
     def html(self) -> str:
-        """A page with the differences, and the same samples' heatmaps side by side."""
-        return page.comparison(self.runs, self.table)
+        """A page with the decision, the differences, and the same samples' heatmaps side by side."""
+        return page.comparison(self.runs, self._outcome)
+
+    def markdown(self) -> str:
+        """The decision and the clear changes, for a pull request."""
+        return markdown.comparison(self._outcome)
 
     def __repr__(self) -> str:
-        return terminal.differences(self.runs, self.table)
+        return f"{self.decision}\n\n{terminal.differences(self._outcome)}"
 
     def _repr_html_(self) -> str:
         return page.framed(self.html())
@@ -124,27 +157,36 @@ def _other_columns(first: Results, other: Results) -> bool:
 
 
 def _unprefixed(results: Results) -> dict[str, float]:
-    """Without the headline keys, which only sum up the others."""
-    found = {name.removeprefix(results.run.metric_prefix): value for name, value in results.metrics.items()}
-    return {name: value for name, value in found.items() if not name.startswith("xai/headline/")}
+    return {name.removeprefix(results.run.metric_prefix): value for name, value in results.metrics.items()}
 
 
-def _rows(first: Results, other: Results) -> Iterator[Row]:
+def _changes(first: Results, other: Results) -> tuple[list[Row], list[ChangedProblem]]:
+    """All tests of keys and of problems share one correction, and so one chance of a false alarm."""
     before, after, prefix = _unprefixed(first), _unprefixed(other), first.run.metric_prefix
     explained = not _other_columns(first, other)
     found = dict([*(_explanations(first, other) if explained else ()), *_audits(first, other, explained)])
+    found |= _measures(first, other)
+    old, new = (
+        {(it.topic, it.subject): it for it in run.ranked_findings if it.label in ("problem", "accepted")}
+        for run in (first, other)
+    )
+    deciding = {}
+    for name, finding in (old | new).items():
+        own = dict(_of_group(finding, first, other)) if (name in old) != (name in new) else {}
+        found |= own
+        deciding[name] = [*own, *_deciding(finding, other if name in new else first)]
     tests = {name: it.change for name, it in found.items() if it.change and it.directed and not it.judged_by}
     corrected = dict(zip(tests, holm([change.p_of_gain for change in tests.values()])))
 
     def judged(name: str) -> tuple[str, str]:
         if name not in found or not found[name].directed:
             return "", "" if explained else "The runs read different input columns."
-        if name not in after:
+        if name in before and name not in after:
             return VANISHED, "It is skipped, undefined or not asked for."
         known, change = found[name], tests.get(name)
         if known.judged_by:
             return judged(known.judged_by)[0], f"This is the verdict of {prefix}{known.judged_by}."
-        rounding = _ROUNDING * max(abs(before.get(name, 0)), abs(after[name]), known.unit)
+        rounding = _ROUNDING * max(abs(before.get(name, 0)), abs(after.get(name, 0)), known.unit)
         if change and abs(change.gain) <= rounding:
             return NO_CHANGE, ""
         if change and not math.isnan(change.p_of_gain):
@@ -152,12 +194,108 @@ def _rows(first: Results, other: Results) -> Iterator[Row]:
         # What moved for the better needs no test to show that it is not worse.
         return NO_CHANGE if change and change.gain > 0 else NOT_JUDGED, known.why_untested
 
+    problems = []
+    for name, finding in (new | old | new).items():
+        if finding.level != "problem":
+            continue
+        verdicts = {judged(each)[0] for each in deciding[name] if each in tests}
+        keys = [prefix + each for each in deciding[name]]
+        if name in old and name in new:
+            problems.append(ChangedProblem(finding, "stays", False, keys))
+        elif name in new:
+            problems.append(
+                ChangedProblem(finding, "new" if verdicts else "unchecked before", "worse" in verdicts, keys)
+            )
+        else:
+            problems.append(
+                ChangedProblem(finding, "gone" if verdicts else "unchecked now", "better" in verdicts, keys)
+            )
+    rows = []
     # A key that only the later run has counts where it can be tested, since a small group may have come to set a gap.
     for name in [*before, *(name for name in after if name not in before and name in tests)]:
-        old, new, known = before.get(name, math.nan), after.get(name, math.nan), found.get(name, _Key())
-        row = {"key": prefix + name, "before": old, "after": new} | (vars(known.change) if known.change else {})
-        row["difference"] = new - old if known.difference is None else known.difference
-        yield row | dict(zip(("verdict", "reason"), judged(name)))
+        was, now, known = before.get(name, math.nan), after.get(name, math.nan), found.get(name, _Key())
+        row = dict.fromkeys(COLUMNS[1:], math.nan) | (vars(known.change) if known.change else {})
+        row |= {"key": prefix + name, "before": was, "after": now, "about": known.about}
+        row["difference"] = now - was if known.difference is None else known.difference
+        outcome = _of_problems(problems, name in after) if name == PROBLEMS else judged(name)
+        rows.append(row | dict(zip(("verdict", "reason"), outcome)))
+    return rows, problems
+
+
+def _of_problems(problems: list[ChangedProblem], counted: bool) -> tuple[str, str]:
+    """The verdict of their count. No number of problems that are gone makes up for a new one."""
+    clear = {problem.change for problem in problems if problem.clear}
+    if not counted:
+        return VANISHED, "The run is partial, or checked nothing."
+    if "new" in clear:
+        return "worse", "A problem is new."
+    return ("better", "A problem is gone.") if clear else (NO_CHANGE, "")
+
+
+def _deciding(finding: Finding, results: Results) -> list[str]:
+    """The keys and measures whose change shows whether that problem came or went by more than chance."""
+    for analysis in results.analyses:
+        if (measures := analysis.measures(results)) and finding.claim in (
+            it.claim for it in analysis.findings(results)
+        ):
+            return list(analysis.deciding(finding) or measures)
+    if finding.topic == "explainer":
+        about = results[ExplanationQuality].about
+        names = [name for name in about if about[name].category in ("faithfulness", "randomisation")]
+        return [key("xai", name + end, finding.subject) for name in names for end in ("", "_gain")]
+    kinds = {"performance": None, "fairness": False, "explanation_gap": True}
+    rows = {
+        name: row.get("of", row["attribute"])
+        for name, row in _audit_rows(results).items()
+        if kinds.get(finding.topic, "") == (row["attribute"] and row["metric"].startswith("explanation_gap/"))
+    }
+    return [name for name, of in rows.items() if f"{finding.subject}=".startswith(f"{of}=")] or list(rows)
+
+
+def _of_group(finding: Finding, first: Results, other: Results) -> Iterator[tuple[str, _Key]]:
+    """The harmed group against the largest other one. An attribute's keys can stay level while the harm moves."""
+    options = first.run.options
+    for row in first[Fairness].groups if finding.topic == "fairness" else ():
+        within = f" | {options['slice_by']}={row['slice']}" if "slice" in row else ""
+        if finding.subject != f"{row.get('of', row['attribute'])}={row['group']}{within}":
+            continue
+        groups, _ = first[Fairness].listed(row["attribute"])
+        stored = [it for run in (first, other) for it in run[Fairness].buckets if it["attribute"] == row["attribute"]]
+        if len(stored) < 2 or len(groups) < 2 or row not in groups or stored[0]["pairing"] != stored[1]["pairing"]:
+            return
+        two = [groups.index(row), groups.index(max((it for it in groups if it is not row), key=lambda it: it["n"]))]
+        rates = _HARMS | (_DENIALS if options["favorable_label"] is not None else {})
+        old, new = (Redrawn(_narrowed(BucketMeans.read(means), two, list(rates))) for means in stored)
+        for rate, better in rates.items():
+            if change := paired(GapMetric((rate,)), old, new):
+                gain = oriented((change.ci_low + change.ci_high) / 2, better)
+                tested = replace(change, gain=gain, p_of_gain=change.p_value)
+                yield f"{finding.subject}: {rate}", _Key(tested, unit=row.get(rate) or 1)
+
+
+def _narrowed(means: BucketMeans, two: list[int], rates: list[str]) -> BucketMeans:
+    parts: Row = {name: getattr(means, name)[two] for name in ("values", "weights", "units")}
+    sets_gaps = {rate: np.ones(2, dtype=bool) for rate in rates}
+    return replace(means, **parts, deviations=means.deviations[:, two], sets_gaps=sets_gaps, pair=(0, 1))
+
+
+def _measures(first: Results, other: Results) -> dict[str, _Key]:
+    """Those that the analyses declare."""
+    before, after = (
+        {name: measure for analysis in run.analyses for name, measure in analysis.measures(run).items()}
+        for run in (first, other)
+    )
+    return {
+        name: _Key(_by_intervals(old, after[name]) if name in after else None, about=old.about)
+        for name, old in before.items()
+    }
+
+
+def _by_intervals(old: Measure, new: Measure) -> Change:
+    # A best value beyond both intervals makes the distance from it follow the measure.
+    best = max if old.better == "higher" else min
+    metric = GapMetric((), parity=best(old.ci_low, old.ci_high, new.ci_low, new.ci_high))
+    return unpaired(metric, (old.value, new.value), [(it.ci_low, it.ci_high) for it in (old, new)])
 
 
 def _explanations(first: Results, other: Results) -> Iterator[tuple[str, _Key]]:
@@ -177,6 +315,20 @@ def _explanations(first: Results, other: Results) -> Iterator[tuple[str, _Key]]:
             yield plain, _by_sample(scores, other.scores[label, name], better, own, by)
         else:
             yield plain, _Key(directed=own)
+    for name in _unprefixed(first):
+        # Such a key repeats the mean of the run's most faithful explainer, which need not be the other run's.
+        if name.startswith("xai/headline/") and name != PROBLEMS and (old := _repeated(first, name)):
+            new = _repeated(other, name)
+            better = quality.about[old[1]].better
+            yield name, _by_sample(first.scores[old], other.scores[new], better, True) if new else _Key()
+
+
+def _repeated(results: Results, headline: str) -> tuple[str, str] | None:
+    """The explainer and the metric whose mean that key has."""
+    logged, quality = _unprefixed(results), results[ExplanationQuality]
+    tasks = [task for task in results.scores if task[0] in quality.graded and headline in logged]
+    tasks = [task for task in tasks if quality.about[task[1]].category == headline.rpartition("/")[2]]
+    return next((task for task in tasks if logged.get(key("xai", task[1], task[0])) == logged[headline]), None)
 
 
 def _by_sample(before: Scores, after: Scores, better: str, directed: bool, judged_by: str | None = None) -> _Key:
@@ -209,7 +361,16 @@ def _audits(first: Results, other: Results, explained: bool) -> Iterator[tuple[s
                 intervals = [_interval(metric, run[name], drawn) for run, drawn in zip(rows, (old, new))]
                 change = unpaired(metric, (before[name], after[name]), intervals)
             in_units_of_labels = "model/rmse" in before and not name.count("/explanation_gap/")
-            yield name, _Key(change, unit=before["model/rmse"] if in_units_of_labels else 1)
+            about = _about(name, attribute, metric)
+            yield name, _Key(change, unit=before["model/rmse"] if in_units_of_labels else 1, about=about)
+
+
+def _about(name: str, attribute: str | None, metric: GapMetric) -> str:
+    if attribute is None or "/explanation_gap/" in name:
+        return "" if attribute else "accuracy"
+    # These are no gaps. They rise and fall with the errors of all rows.
+    of_errors = metric.form == "lowest" or (metric.pooled and not name.endswith("/swap_rate"))
+    return f"{'accuracy' if of_errors else 'fairness'} by {attribute.partition(' | ')[0]}"
 
 
 def _audit_rows(results: Results) -> dict[str, Row]:

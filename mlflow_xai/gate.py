@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from mlflow_xai.comparison import NOT_JUDGED, VANISHED, Comparison
+from mlflow_xai.comparison import Comparison
 from mlflow_xai.core.errors import InputError
-from mlflow_xai.core.results import Results
+from mlflow_xai.core.results import PROBLEMS, Results, Row
+from mlflow_xai.report.decision import NOT_JUDGED, VANISHED
 
 _FAILING = {"worse": "is worse", VANISHED: "has vanished", NOT_JUDGED: NOT_JUDGED}
 _SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
@@ -60,18 +61,30 @@ def unmet(requirements: Sequence[Requirement], results: Results) -> list[str]:
 def regressions(comparison: Comparison, patterns: Sequence[str]) -> list[str]:
     """Why the later runs fail against the first, on the keys that match a pattern. Empty if they pass."""
     failures = [f"The run {run} is partial. {it.partial}" for run, _, it in comparison.runs if it.partial]
-    judged = comparison.table[comparison.table["verdict"] != ""]
-    for run in dict.fromkeys(run for run, _, _ in comparison.runs[1:]):
-        rows = list(judged[judged["run"] == run].itertuples())
+    count = comparison.runs[0][2].run.metric_prefix + PROBLEMS
+    failures += [
+        f"The run {challenger.run} has a new problem. {problem.finding.claim}"
+        for challenger in comparison.challengers
+        for problem in challenger.problems
+        if problem.change == "new" and problem.clear
+        if any(fnmatchcase(name, pattern) for name in [count, *problem.keys] for pattern in patterns)
+    ]
+    for challenger in comparison.challengers:
+        run, rows = challenger.run, challenger.rows
         failures += [
             f"No key that matches {pattern!r} has a verdict in run {run}. It is missing, or has no better direction, "
             "or the runs read different input columns."
             for pattern in patterns
-            if not any(fnmatchcase(row.key, pattern) for row in rows)
+            if not _has_verdict([row for row in rows if fnmatchcase(row["key"], pattern)], count)
         ]
         failures += [
-            f"{row.key} {_FAILING[row.verdict]} in run {run}. {row.reason}".strip()
-            for row in rows
-            if row.verdict in _FAILING and any(fnmatchcase(row.key, pattern) for pattern in patterns)
+            f"{row['key']} {_FAILING[row['verdict']]} in run {run}. {row['reason']}".strip()
+            for row in challenger.having(*_FAILING)
+            if any(fnmatchcase(row["key"], pattern) for pattern in patterns)
         ]
     return failures
+
+
+def _has_verdict(rows: list[Row], count: str) -> bool:
+    """The count of problems always has one, so it must not vouch for other keys that could not be compared."""
+    return any(row["verdict"] for row in [row for row in rows if row["key"] != count] or rows)

@@ -33,7 +33,7 @@ def test_scores_are_paired_by_sample_and_fairness_is_judged_by_its_distance_from
     assert table.loc[(runs[1], "fairness/sex/by_old/True/statistical_parity_difference"), "p_value"] < 0.05
     assert (table.loc[runs[2], "difference"] == 0).all()
     assert set(table.loc[runs[2], "verdict"]) == {"", "no clear change"}
-    assert comparison.html().count("<img") >= 3
+    assert comparison.html().count('<figure class="sample"') >= 3
 
 
 def test_a_gap_that_only_changes_its_sign_is_no_better(store):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -92,6 +92,17 @@ class Section:
     table: list[Row] = field(default_factory=list)
 
 
+class Measure(NamedTuple):
+    """A figure with a better direction and a 95% interval, so that a comparison can judge its change."""
+
+    about: str
+    """What it says of the model, as in "better in accuracy"."""
+    better: Literal["higher", "lower"]
+    value: float
+    ci_low: float
+    ci_high: float
+
+
 @dataclass(frozen=True)
 class Analysis:
     """The answer to one question.
@@ -122,6 +133,14 @@ class Analysis:
     def findings(self, results: Results) -> Iterable[Finding]:
         """Derived from what is stored, so that old runs get them too. What was not checked is a finding as well."""
         return ()
+
+    def measures(self, results: Results) -> Mapping[str, Measure]:
+        """Those of its keys that have a better direction, by key. A name that is no key serves `deciding` alone."""
+        return {}
+
+    def deciding(self, finding: Finding) -> Iterable[str] | None:
+        """The measures whose change shows that this problem came or went. By default all do."""
+        return None
 
     def section(self, results: Results) -> Section | None:
         return None

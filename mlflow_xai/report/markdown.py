@@ -3,7 +3,9 @@
 import re
 
 from mlflow_xai.core.results import Results
-from mlflow_xai.report.wording import shortened
+from mlflow_xai.core.wording import number
+from mlflow_xai.report.decision import Outcome
+from mlflow_xai.report.wording import shortened, span
 
 # Markup, and what MLflow and GitHub turn into links, mentions and emoji. An underscore within a word is safe.
 _ACTIVE = re.compile(r"[\\`*\[\]<>&|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
@@ -26,3 +28,30 @@ def findings(results: Results, link: str, room: int) -> str:
             return "\n".join([*lines, more])
         lines.append(line)
     return "\n".join(lines)
+
+
+def comparison(outcome: Outcome) -> str:
+    blocks = [f"## {escaped(outcome.headline)}", _table(outcome.table)] if outcome.ranking else []
+    for decision in outcome.decisions:
+        blocks.append(f"### {escaped(decision.headline)}")
+        points = [(escaped(point.text), point.alarming) for point in decision.points]
+        blocks.append("\n".join(f"- **{text.strip()}**" if alarming else f"- {text}" for text, alarming in points))
+        rows = [
+            [
+                row["key"],
+                number(row["before"]),
+                number(row["after"]),
+                span(row["ci_low"], row["ci_high"]),
+                row["verdict"],
+            ]
+            for row in decision.challenger.notable
+        ]
+        header = ["key", decision.first, decision.name, "95% interval of the change", "verdict"]
+        if rows:
+            blocks += ["<details><summary>The scores that changed</summary>", _table([header, *rows]), "</details>"]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _table(rows: list[list[str]]) -> str:
+    header, *lines = (f"| {' | '.join(map(escaped, row))} |" for row in rows)
+    return "\n".join([header, "| --- " * len(rows[0]) + "|", *lines])

@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import math
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -21,9 +22,11 @@ from mlflow_xai.core.keys import safe
 from mlflow_xai.core.results import Results, Row, Section
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD
 from mlflow_xai.report import figures, gaps, heatmaps, wording
+from mlflow_xai.report.decision import Outcome
 
 _LARGEST_PNG = 16_000
 _LONGEST_CONFIG = 20_000
+_MOST_HEATMAPS = 24
 _MOST_SCORES = 100_000
 """In the table of samples, where they take about a megabyte."""
 
@@ -140,18 +143,19 @@ def _by_category(quality: ExplanationQuality) -> dict[str, dict[str, dict[str, R
     return found
 
 
-def comparison(runs: list[tuple[str, str, Results]], changes: pd.DataFrame) -> str:
+def comparison(runs: list[tuple[str, str, Results]], outcome: Outcome) -> str:
     shown = [{entry["sample"]: entry for entry in heatmaps.index(results)} for _, _, results in runs]
     images = [heatmaps.draw(results) for _, _, results in runs]
-    shared = {
-        sample: [drawn[entries[sample]["file"]] for entries, drawn in zip(shown, images)]
-        for sample in shown[0]
-        if all(sample in entries for entries in shown)
-    }
-    rows = changes.to_dict("records")
-    return _templates().get_template("comparison.html").render(runs=runs, rows=rows, shared=shared)
+    samples = [sample for sample in shown[0] if all(sample in entries for entries in shown)]
+    shared = [
+        [(entries[sample], drawn[entries[sample]["file"]]) for entries, drawn in zip(shown, images)]
+        for sample in samples[: max(1, _MOST_HEATMAPS // len(runs))]
+    ]
+    placed = [(place, rank) for place, rank in enumerate(outcome.ranking, 1) if math.isfinite(rank.score + rank.gap)]
+    return _templates().get_template("comparison.html").render(runs=runs, outcome=outcome, shared=shared, placed=placed)
 
 
 def framed(page: str) -> str:
     """The page in a frame, which keeps its styles out of a notebook's."""
-    return f'<iframe sandbox="allow-scripts" srcdoc="{html.escape(page)}" style="width:100%;height:80vh;border:0"></iframe>'
+    style = "width:100%;height:80vh;border:0"
+    return f'<iframe sandbox="allow-scripts" srcdoc="{html.escape(page)}" style="{style}"></iframe>'

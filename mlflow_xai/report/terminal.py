@@ -3,14 +3,13 @@
 import textwrap
 from collections.abc import Sequence
 
-import pandas as pd
-
 from mlflow_xai.analyses.explanation_quality import ExplanationQuality
 from mlflow_xai.analyses.fairness import Fairness
 from mlflow_xai.analyses.performance import Performance
 from mlflow_xai.core.findings import Finding
 from mlflow_xai.core.results import Results
 from mlflow_xai.core.wording import number
+from mlflow_xai.report.decision import NO_CHANGE, Outcome
 from mlflow_xai.report.wording import chance, shortened, skips, span
 
 _MARKS = {"better": " +", "no better": " =", "worse": " -"}
@@ -27,12 +26,13 @@ def _finding(finding: Finding) -> str:
     """With its evidence where the reader has something to do."""
     text = f"{finding.claim} [{finding.topic}: {finding.subject}]"
     text += f" {finding.evidence}" if finding.level != "ok" else ""
+    return _wrapped(text, f"{finding.label.upper():11}")
+
+
+def _wrapped(text: str, mark: str = "") -> str:
+    indent = " " * len(mark)
     return textwrap.fill(
-        shortened(text, 2000),
-        120,
-        initial_indent=f"{finding.label.upper():11}",
-        subsequent_indent=" " * 11,
-        break_on_hyphens=False,
+        shortened(text, 2000), 120, initial_indent=mark, subsequent_indent=indent, break_on_hyphens=False
     )
 
 
@@ -50,16 +50,19 @@ def table(results: Results) -> str:
             for row in quality.summary
         }
         labels = list(quality.explainers)
+        counts: dict[str, int] = {}
+        for row in quality.summary:
+            counts[row["metric"]] = max(counts.get(row["metric"], 0), row["n"])
         rows = [
-            [name, quality.about[name].better, *(cells.get((name, label), "") for label in labels)]
-            for name in dict.fromkeys(row["metric"] for row in quality.summary)
+            [name, quality.about[name].better, f"{n:,}", *(cells.get((name, label), "") for label in labels)]
+            for name, n in counts.items()
         ]
         legend = (
             "\nAgainst a random map: + better, = no better, - worse."
             if any(r["verdict"] for r in quality.summary)
             else ""
         )
-        blocks.append(aligned([["metric", "better", *labels], *rows]) + legend)
+        blocks.append(aligned([["metric", "better", "n", *labels], *rows]) + legend)
     gaps = [row for row in results[Fairness].fairness if "slice" not in row]
     if gaps:
         rows = [
@@ -77,23 +80,28 @@ def table(results: Results) -> str:
     return "\n\n".join(blocks)
 
 
-def differences(runs: list[tuple[str, str, Results]], changes: pd.DataFrame) -> str:
-    (_, first, _), *others = runs
+def decisions(outcome: Outcome) -> str:
+    blocks = [f"{_wrapped(outcome.headline)}\n{aligned(outcome.table)}"] if outcome.ranking else []
+    for decision in outcome.decisions:
+        points = [_wrapped(point.text, "  ! " if point.alarming else "  - ") for point in decision.points]
+        blocks.append("\n".join([_wrapped(decision.headline), *points]))
+    return "\n\n".join(blocks)
+
+
+def differences(outcome: Outcome) -> str:
+    """Each run's keys, the clear changes first."""
     blocks = []
-    for run, name, results in others:
+    for decision in outcome.decisions:
+        challenger, header = decision.challenger, ["key", "before", "after", "difference", "95% interval", "", ""]
         rows = [
             [
-                r.key,
-                number(r.before),
-                number(r.after),
-                number(r.difference),
-                span(r.ci_low, r.ci_high),
-                chance(r.p_value),
-                r.verdict,
+                row["key"],
+                *(number(row[name]) for name in ("before", "after", "difference")),
+                span(row["ci_low"], row["ci_high"]),
+                chance(row["p_value"]),
+                row["verdict"],
             ]
-            for r in changes[changes["run"] == run].itertuples()
+            for row in challenger.notable + challenger.having(NO_CHANGE, "")
         ]
-        header = ["key", "before", "after", "difference", "95% interval", "", ""]
-        partial = f" (partial: {results.partial})" if results.partial else ""
-        blocks.append(f"{name}{partial} against {first}\n{aligned([header, *rows])}")
+        blocks.append(f"{_wrapped(f'{decision.name} against {decision.first}')}\n{aligned([header, *rows])}")
     return "\n\n".join(blocks)
