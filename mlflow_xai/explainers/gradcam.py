@@ -25,14 +25,20 @@ def _activations_and_gradients(request: Request, layer: str | None) -> tuple[Ten
             lambda: MapCatcher(layer, max(rows, network.convention.fewest_rows)),
         )
         total = network.head.scores(logits).gather(1, request.target[:, None]).sum()
-    found = catcher.found
-    activations = found and found.on_grid(found.values.detach(), grid)
-    if activations is None and layer:
+    maps = [
+        found for found in (catcher.later, catcher.found) if found and found.on_grid(found.values, grid) is not None
+    ]
+    if not maps and layer:
         raise Skip(Need.LAYERS, f"The output of {layer!r} does not lie over the input.", "Choose an earlier `layer`.")
-    if activations is None:
+    if not maps:
         raise Skip(Need.LAYERS, "The model has no feature map that lies over its input.", WITHOUT_LAYERS)
-    gradients = torch.autograd.grad(total, found.edge, allow_unused=True)[0] if total.requires_grad else None
-    return activations[:rows], 0 * activations[:rows] if gradients is None else found.on_grid(gradients, grid)[:rows]
+    for found in maps:  # where only the class token is read, the patches have no gradient after the last attention
+        values = found.values.detach()
+        own = torch.autograd.grad(total, found.edge, allow_unused=True, retain_graph=True) if total.grad_fn else [None]
+        gradients = found.on_grid(0 * values if own[0] is None else own[0], grid)[:rows]
+        if gradients.any():
+            break
+    return found.on_grid(values, grid)[:rows], gradients
 
 
 def check_gradcam(request: Request, layer: str | None = None, **_: Any) -> None:

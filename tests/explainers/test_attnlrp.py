@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import mlflow_xai
+from mlflow_xai.predictors.pytorch.relevance import GammaRule
 from tests import zoo
 
 WIDTH, HEADS = 8, 2
@@ -139,6 +140,39 @@ def test_torchs_own_encoder_behind_a_softmax(exported):
     model = zoo.seeded(Encoder)
     found = explained(zoo.pt2(model, STEPS) if exported else model)
     torch.testing.assert_close(found, times_gradient(model.by_hand, STEPS), atol=1e-6, rtol=1e-4)
+
+
+def gamma_rule(x, weight, bias, linear=functional.linear):
+    """Each contribution is written out, and those of the output's sign count a quarter more."""
+    parts = torch.cat([x[..., None, :] * weight, bias[:, None].expand(*x.shape[:-1], -1, 1)], dim=-1)
+    output = linear(x, weight, bias)
+    favoured = (parts * (1 + 0.25 * (parts.sign() == output.sign()[..., None]))).sum(-1)
+    return favoured * held(output / favoured)
+
+
+class OnPatches(Encoder):
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(3, WIDTH, 2, 2)
+
+    def forward(self, x):
+        return super().forward(self.patches(x).flatten(2).mT)
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_images_get_the_gamma_rule_in_every_layer_and_keep_their_scores(exported, monkeypatch):
+    model, images = zoo.seeded(OnPatches), torch.from_numpy(zoo.normal(2, 3, 4, 6))
+    found = mlflow_xai.explain(zoo.pt2(model, images) if exported else model, images, "attnlrp", target=1)
+    plain = model(images)
+    with GammaRule(0.25):
+        assert torch.equal(model(images), plain)
+
+    def by_hand(x):
+        patches = functional.unfold(x, 2, stride=2).mT
+        return model.by_hand(gamma_rule(patches, model.patches.weight.flatten(1), model.patches.bias))
+
+    monkeypatch.setattr(functional, "linear", gamma_rule)
+    torch.testing.assert_close(found, times_gradient(by_hand, images), atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["Bert", "GPT2", "Llama"])

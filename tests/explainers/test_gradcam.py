@@ -57,7 +57,7 @@ def test_a_channels_last_layer_with_as_many_channels_as_rows_of_pixels(layer, ex
 
 
 @pytest.mark.parametrize(("family", "extra"), [("ViT", 1), ("DeiT", 2), ("Swin", 0)])
-def test_a_token_grid_is_read_before_the_last_attention_without_its_class_tokens(family, extra):
+def test_a_token_grid_is_read_at_its_last_layer_with_a_gradient_without_its_class_tokens(family, extra):
     transformers = pytest.importorskip("transformers")
     sizes = {
         "patch_size": 4,
@@ -75,8 +75,34 @@ def test_a_token_grid_is_read_before_the_last_attention_without_its_class_tokens
     expected = by_hand(
         model, model.get_submodule(name), inputs, lambda t: t[:, extra:].unflatten(1, (4, 4)).movedim(-1, 1)
     )
-    assert_gradcam(model, inputs, expected)
     assert_gradcam(model, inputs, expected, layer=name)
+    if family == "Swin":  # it averages its tokens, so those after the last attention have a gradient too
+        expected = by_hand(model, model.swin.layernorm, inputs, lambda t: t.unflatten(1, (4, 4)).movedim(-1, 1))
+    assert_gradcam(model, inputs, expected)
+
+
+class WithRegisters(nn.Module):
+    def __init__(self, before, after):
+        super().__init__()
+        self.patches, self.before = nn.Conv2d(3, 4, 4, 4), before
+        self.others = nn.Parameter(torch.randn(1, before + after, 4))
+        self.block = nn.TransformerEncoderLayer(4, 1, 8, batch_first=True, norm_first=True)
+        self.out = nn.Linear(4, 3)
+
+    def forward(self, x):
+        others = self.others.expand(x.shape[0], -1, -1)
+        tokens = torch.cat([others[:, : self.before], self.patches(x).flatten(2).mT], dim=1)
+        tokens = torch.cat([tokens, others[:, self.before :]], dim=1)
+        return self.out(self.block(tokens)[:, 0 if self.before else -1])
+
+
+@pytest.mark.parametrize(("before", "after", "exported"), [(7, 0, False), (0, 1, False), (1, 20, True)])
+def test_other_tokens_are_left_out_wherever_they_stand_and_however_many_they_are(before, after, exported):
+    model, inputs = zoo.seeded(lambda: WithRegisters(before, after)), torch.from_numpy(zoo.normal(3, 3, 9, 14))
+    expected = by_hand(
+        model, model.block.norm1, inputs, lambda t: t[:, before : before + 6].unflatten(1, (2, 3)).movedim(-1, 1)
+    )
+    assert_gradcam(zoo.pt2(model, inputs) if exported else model, inputs, expected)
 
 
 @pytest.mark.parametrize("with_inputs", [False, True])

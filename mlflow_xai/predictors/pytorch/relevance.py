@@ -11,9 +11,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import redispatch_function
+from torch.utils._pytree import tree_map_only
 
+from mlflow_xai.predictors.pytorch.calls import Interceptor
 from mlflow_xai.predictors.pytorch.gradients import gradient_of
 
 type Node = Any
@@ -84,6 +87,34 @@ def propagate(total: Tensor, inputs: Tensor) -> Propagated:
                 hooks.enter_context(node.register_hook(partial(apply, node, rule)))
         gradient = gradient_of(total, inputs)
     return Propagated(gradient, {name for name, has_rule in reached.items() if not has_rule}, any(reached.values()))
+
+
+class GammaRule(Interceptor):
+    """In each linear layer and convolution, contributions of the output's own sign count 1 + gamma times.
+
+    Each output keeps its value to the last bit, and only its gradient changes.
+    """
+
+    names = frozenset({"linear", "conv1d", "conv2d", "conv3d", "multi_head_attention_forward"})
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+
+    def on_call(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == "multi_head_attention_forward":
+            with self:  # to see the linear layers inside it
+                return redispatch_function(function, (), args, kwargs)
+        output = function(*args, **kwargs)
+        weight = args[1] if len(args) > 1 else kwargs["weight"]
+        if not output.requires_grad or not isinstance(weight if weight._base is None else weight._base, nn.Parameter):
+            return output
+        args, kwargs = tree_map_only(Tensor, torch.abs, (args, kwargs))
+        own = output.detach()
+        # A contribution c of that sign is (c + sign * |c|) / 2, so one more pass over absolute values finds them all.
+        favoured = output + own.sign() * (self.gamma / (2 + self.gamma)) * function(*args, **kwargs)
+        scaled = favoured * (own / favoured.detach()).nan_to_num_(0, 0, 0)
+        return own + (scaled - scaled.detach())
 
 
 def _graph(total: Tensor) -> Iterator[Node]:
