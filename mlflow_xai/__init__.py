@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlflow_xai.api import compare, dataset, evaluate, explain, load, log
+    from mlflow_xai.api import compare, dataset, evaluate, explain, load, log, reasons
     from mlflow_xai.core.errors import InputError, Skip
     from mlflow_xai.explainers.custom import explainer
     from mlflow_xai.fairness.aif360 import reweigh
@@ -24,6 +24,7 @@ __all__ = [
     "load",
     "log",
     "metric",
+    "reasons",
     "reweigh",
 ]
 

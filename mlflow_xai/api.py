@@ -13,6 +13,8 @@ from mlflow_xai.config import Options, parse
 from mlflow_xai.core.errors import InputError
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from mlflow_xai.comparison import Comparison
     from mlflow_xai.data.samples import Samples
     from mlflow_xai.results import Results
@@ -85,16 +87,39 @@ def explain(model: Any, inputs: Any, explainer: Any, *, target: Any = None, **pa
     cannot be right on this model.
 
     Args:
-        model: A module or a model URI.
+        model: A module, a model URI, or a pyfunc, pipeline or function that takes a DataFrame.
         inputs: As for `dataset`.
         explainer: A name or a callable.
         target: One class or one for each row. By default the predicted class.
-        parameters: The explainer's, `baseline`, and options that describe the model or the data, such as `task`.
+        parameters: The explainer's, `baseline` or `background`, and options that describe the model or the data.
     """
     from mlflow_xai.engine.explain import attributions
 
-    module, samples, _ = fitted(model, as_samples(inputs, Options()), Options())
-    return attributions(module, samples, explainer, target, parameters)
+    given = as_samples(inputs, Options())
+    module, samples, _ = fitted(model, given, Options())
+    return attributions(module, samples, explainer, target, parameters, given.columns)
+
+
+def reasons(
+    model: Any, rows: Any, *, background: Any, target: Any = None, k: int = 4, explainer: Any = None, **parameters: Any
+) -> pd.DataFrame:
+    """The features that most push each row toward the target: `sample`, `rank`, `feature`, `value`, `attribution`.
+
+    A feature that pushes the other way is no reason, so a row may have fewer than `k`.
+
+    Args:
+        model: As for `explain`. It must read a table.
+        rows: A DataFrame, an array, or what `dataset` returns. A row is named by its position, or by its `ids`.
+        background: The reference rows, such as 100 of the training rows.
+        target: One class or one for each row. By default the predicted class.
+        k: The most reasons for one row.
+        explainer: A name or a callable. By default `shapley`.
+        parameters: As for `explain`.
+    """
+    from mlflow_xai.engine import explain
+
+    module, samples, _ = fitted(model, as_samples(rows, Options()), Options())
+    return explain.reasons(module, samples, explainer or "shapley", target, k, parameters | {"background": background})
 
 
 def log(results: Results, *, run_id: str | None = None, model_id: str | None = None) -> str:

@@ -130,6 +130,7 @@ class Options(_Strict):
     output: str | Callable[[Any], Any] | None = None
 
     baseline: Any = "mean"
+    background: Any = None
     pooling: str = DEFAULT_POOLING
     relevance: Literal["signed", "abs", "positive"] = "signed"
     patch: Side | None = None
@@ -187,6 +188,13 @@ class Options(_Strict):
     @classmethod
     def _pandas_as_a_mapping(cls, value: Any) -> Any:
         return by_column(value)
+
+    @field_validator("background")
+    @classmethod
+    def _rows_or_their_number(cls, value: Any) -> Any:
+        if isinstance(value, bool | float) or (isinstance(value, int) and value < 1):
+            raise ValueError("give reference rows, a file of them, or how many to draw from the data")
+        return value
 
     @field_validator("pooling")
     @classmethod

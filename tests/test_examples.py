@@ -36,6 +36,15 @@ def test_adult(example, shared):
     assert found["fairness/sex/proxy_share/integrated_gradients"] > 0.1
 
 
+def test_credit(example, shared, capsys):
+    found = example("credit.py", shared / "german" / "german.data")["credit"].data.metrics
+    assert found["model/roc_auc"] > 0.75
+    assert found["xai/faithfulness_correlation/shapley"] > 0.9
+    assert found["xai/completeness/shapley"] < 1e-4
+    assert found["fairness/sex/swap_rate"] > 0
+    assert "all paid here" in capsys.readouterr().out
+
+
 def test_gunpoint(example, shared):
     found = example("gunpoint.py", shared / "gunpoint")["gunpoint"].data.metrics
     assert found["model/accuracy"] > 0.8

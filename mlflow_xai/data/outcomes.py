@@ -36,17 +36,21 @@ class Outcomes:
         top = self.logits.max(1)
         return top + np.log(np.exp(self.logits - top[:, None], dtype=float).sum(1))
 
-    def probability(self, position: int | np.ndarray) -> np.ndarray:
-        """Each row's probability of that class."""
+    def probability(self, position: int | np.ndarray | tuple[int, ...]) -> np.ndarray:
+        """Each row's probability of that class, or of any in a tuple."""
         assert self.logits is not None
+        if isinstance(position, tuple):
+            return np.sum([self.probability(each) for each in position], axis=0)
         chosen = self.logits[np.arange(len(self.logits)), position].astype(float)
         two = self.logits.shape[1] == 2
         return special.expit(chosen) if two else np.exp(chosen - self._log_total)
 
-    def score(self, position: int) -> np.ndarray:
-        """A number that orders the rows by their probability of that class."""
+    def score(self, *positions: int) -> np.ndarray:
+        """A number that orders the rows by their probability of any of those classes."""
         assert self.logits is not None
-        return self.logits[:, position] - (0 if self.logits.shape[1] == 2 else self._log_total)
+        return np.logaddexp.reduce(self.logits[:, positions], axis=1) - (
+            0 if self.logits.shape[1] == 2 else self._log_total
+        )
 
 
 def decide(logits: Any, threshold: float) -> Any:
@@ -54,6 +58,28 @@ def decide(logits: Any, threshold: float) -> Any:
     if logits.shape[-1] != 2:
         return logits.argmax(-1)
     return 1 * (logits[..., 1] >= float(special.logit(threshold)))
+
+
+def deployed_threshold(outcomes: Outcomes, threshold: float) -> float | None:
+    """A threshold that gives the predictions between two classes: the given one, or an estimator's own. Else None."""
+    if outcomes.logits is None or outcomes.logits.shape[1] != 2 or outcomes.predicted is None:
+        return None
+    if np.array_equal(decide(outcomes.logits, threshold), outcomes.predicted):
+        return threshold
+    chances, chosen = outcomes.probability(1), outcomes.predicted == 1
+    below, above = chances[~chosen].max(initial=0), chances[chosen].min(initial=1)
+    return float(below + above) / 2 if below < above else None
+
+
+def favorable_positions(given: Any, classes: Sequence[Any] | None) -> tuple[int, ...] | None:
+    """Where the one or several classes of `favorable_label` stand."""
+    if given is None or not classes:
+        return None
+    labels = list(given) if pd.api.types.is_list_like(given) else [given]
+    found = tuple(sorted({position_of(label, classes, "favorable_label") for label in labels}))
+    if not found or (len(found) == len(classes) > 1):
+        raise InputError(f"`favorable_label` must name some of the classes {listing(classes)}, but not all or none.")
+    return found
 
 
 def position_of(label: Any, known: Sequence[Any], what: str) -> int:

@@ -39,7 +39,7 @@ class Context:
     """Whether each row has a weight, and was predicted before the work stopped."""
     class_names: list[Any] | None
     """The classes as they are shown."""
-    favorable: int | None
+    favorable: tuple[int, ...] | None
     model: Model | Skip
     """The model as a function of its features, or why it has no such form."""
     job: Job | None
@@ -49,6 +49,8 @@ class Context:
     proxies: list[Row]
     deadline: float | None
     """When `time_budget` runs out, by `time.monotonic`."""
+    stopped: bool
+    """Whether an error, a signal or `time_budget` has cut the work short."""
     skipped: list[Row]
     """An analysis adds here what it could not compute, as `Skip.row` gives it."""
 

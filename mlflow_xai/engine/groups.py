@@ -1,11 +1,15 @@
 """The fairness side of an evaluation: the audit, AIF360's metrics, and the explanations by group."""
 
+import math
+import time
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from mlflow_xai.config import Options
-from mlflow_xai.core.errors import Need, Skip
+from mlflow_xai.core.errors import InputError, Need, Skip
 from mlflow_xai.core.keys import key
 from mlflow_xai.core.results import Row
 from mlflow_xai.engine.context import Context
@@ -17,11 +21,17 @@ from mlflow_xai.fairness.audit import Population, Tables, audit, only_listed
 from mlflow_xai.fairness.buckets import Secret
 from mlflow_xai.fairness.explanations import explanation_gaps, revealing_features
 from mlflow_xai.fairness.gaps import Gap
+from mlflow_xai.fairness.metrics import SWAP
+from mlflow_xai.fairness.swaps import swap_rate
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, exposed_among_named
 from mlflow_xai.inputs.reader import Reader
 
 _ROWS_FOR_PROXIES = 10_000
 _NO_GROUPS = Skip(Need.GROUPS, "It needs each row's group.", "Give `sensitive`.")
+_NOT_READ = Skip(Need.MODEL, "It needs a classifier of a table that reads the attribute.", "Read the other gaps.")
+_FAILS_ON_SWAPS = Skip(
+    Need.MODEL, "The model fails on a row whose group is changed.", "Let it take each group with any other values."
+)
 _EXPOSED = Skip(
     Need.GROUPS,
     f"They are in a group, crossing or slice of under {FEWEST_ROWS} rows that subtraction would give away, so they "
@@ -39,6 +49,8 @@ def audited(context: Context) -> tuple[Tables, Row | None]:
     kept = np.flatnonzero(usable)
     if not usable.all():
         tables.skipped.append(_EXPOSED.row(f"{len(usable) - len(kept):,} of the rows"))
+    if SWAP in wanted.fairness or not wanted.fairness:
+        _add_swap_rates(context, tables)
     for name, parameters in wanted.aif360.items():
         for attribute in [None] if name == aif360.SCAN else attributes:
             try:
@@ -55,6 +67,32 @@ def audited(context: Context) -> tuple[Tables, Row | None]:
     if not attributes:
         tables.skipped += [_NO_GROUPS.row(name) for name in [*wanted.fairness, *wanted.aif360] if name != aif360.SCAN]
     return _with_keys(tables, context.options), subgroup
+
+
+def _add_swap_rates(context: Context, tables: Tables) -> None:
+    """A model that does not read an attribute gets a skip for it only if `metrics` names the rate."""
+    (attributes, population, usable), options = context.audited, context.options
+    predictor, table = context.job.predictor if context.job else None, None
+    if context.stopped or time.monotonic() > (context.deadline or math.inf):
+        return
+    attributes = [attribute for attribute in attributes if attribute.name in context.samples.sensitive]
+    if predictor and attributes and population.outcomes.classes:
+        with suppress(InputError):  # a model that does not run beside its stored predictions is listed already
+            table = predictor.table(context.samples)
+    for attribute in attributes:
+        try:
+            if predictor is None or table is None:
+                raise _NOT_READ
+            decisions = partial(predictor.decisions, threshold=options.threshold)
+            rows = table if context.counted.all() else table[context.counted]
+            found = swap_rate(attribute, population, usable, rows, options.features.get(attribute.name), decisions)
+            if found is None:
+                raise _NOT_READ
+            tables.fairness.append({"attribute": attribute.name, "metric": SWAP} | found._asdict())
+        except InputError as error:
+            skip = error if isinstance(error, Skip) else _FAILS_ON_SWAPS
+            if skip is not _NOT_READ or context.wanted.fairness:
+                tables.skipped.append(skip.row(SWAP, attribute=attribute.name))
 
 
 def _for_aif360(

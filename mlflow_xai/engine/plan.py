@@ -15,6 +15,8 @@ from mlflow_xai.explainers.controls import CONTROLS
 from mlflow_xai.explainers.custom import Stored
 from mlflow_xai.explainers.registry import Explainer, Method
 from mlflow_xai.explainers.request import Request
+from mlflow_xai.inputs.background import drawn
+from mlflow_xai.inputs.baseline import Baseline
 from mlflow_xai.inputs.reader import Reader
 from mlflow_xai.metrics.registry import Metric
 from mlflow_xai.predictors.model import Model
@@ -94,7 +96,20 @@ def ready_explainer(choice: Choice, model: Model | Skip, reader: Reader, request
     if method.check:
         method.check(request, **choice.parameters)
     given = baseline if choice.baseline is None else choice.baseline
-    return Explainer(choice.label, method, choice.parameters, reader.baseline(given) if method.takes_baseline else None)
+    return Explainer(choice.label, method, choice.parameters, _baseline(method, given, reader, request.seed))
+
+
+def _baseline(method: Method, given: Any, reader: Reader, seed: int) -> Baseline | None:
+    if not method.takes_baseline:
+        return None
+    found, features = reader.baseline(given), reader.features
+    if method.declaring:
+        return found.at_typical(features)
+    if method.needs & {Need.GRADIENTS, Need.LAYERS}:
+        return found.at_mean(features)
+    of_means = found.follows_data and (found.background is None or found.background.varies is not None)
+    real = method.needs_real_rows and features.tabular and of_means
+    return Baseline.over(drawn(reader, seed), features) if real else found
 
 
 def default_explainers(model: Model | Skip, samples: Samples) -> list[Choice]:
@@ -103,7 +118,9 @@ def default_explainers(model: Model | Skip, samples: Samples) -> list[Choice]:
     names = ["integrated_gradients", "input_x_gradient"]
     if isinstance(model, Model):
         names += filter(model.suits, (*model.reader.features.default_explainers, "attnlrp"))
-        names += ["feature_ablation"] if model.lacks(Need.GRADIENTS) else []
+        if model.lacks(Need.GRADIENTS):
+            names = [*names, "feature_ablation"] if model.is_module else []
+            names += ["shapley"] if model.reader.features.tabular else []
     return [choose_explainer(name, {}) for name in names]
 
 

@@ -39,9 +39,9 @@ def prepare(given: Any, samples: Samples, options: Options, wanted: catalogue.Wa
     model: Model | Skip = NO_MODEL
     if wanted.explanation or wanted.searches:
         try:
-            model = _running_on_the_baseline(predictor.explainable(samples, options), options)
+            model = _running_on_the_baseline(predictor.explainable(samples, options).with_background(options), options)
         except Skip as skip:
-            if skip is not NO_MODEL and not samples.sensitive:
+            if skip is not NO_MODEL and not (samples.sensitive or predictor.last_resort):
                 raise
             model = skip  # a fairness audit does not depend on whether the model can be explained
     reader = model.reader if isinstance(model, Model) else None

@@ -1,5 +1,6 @@
 """The options as they are stored: with no value for each row, and no name of a withheld group."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,15 @@ from mlflow_xai.core.results import Row, digest
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.fairness.attributes import Attribute
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD
+from mlflow_xai.inputs.background import given_rows
 from mlflow_xai.inputs.reader import Reader
+
+
+def _background(given: Any, reader: Reader | None) -> Any:
+    """A number or a file's name stays as it is."""
+    if isinstance(given, int | str | os.PathLike | None):
+        return given
+    return f"sha256:{given_rows(given, reader.features.columns if reader else []).digest()[:32]}"
 
 
 def redacted(options: Row, samples: Samples, attributes: list[Attribute], reader: Reader | None) -> Row:
@@ -47,6 +56,7 @@ def redacted(options: Row, samples: Samples, attributes: list[Attribute], reader
     }
     return options | {
         "baseline": baseline(options["baseline"]),
+        "background": _background(options["background"], reader),
         "target": digest(options["target"]) if for_each_row(options["target"], 0) else options["target"],
         "explainers": options["explainers"] | explainers,
         "privileged": options["privileged"] | withheld,

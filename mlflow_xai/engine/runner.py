@@ -16,7 +16,7 @@ from mlflow_xai.core.isolation import isolated
 from mlflow_xai.core.progress import OutOfTime
 from mlflow_xai.core.results import Analysis, DataInfo, Results, Row, RunInfo, digest, plain
 from mlflow_xai.data import labels
-from mlflow_xai.data.outcomes import position_of
+from mlflow_xai.data.outcomes import favorable_positions
 from mlflow_xai.data.samples import Samples
 from mlflow_xai.engine import catalogue, groups
 from mlflow_xai.engine.cache import Cache
@@ -95,9 +95,7 @@ class Evaluation:
         self.model = prepared.model
         own_names = prepared.predictor.class_names if options.task == "classification" and not options.classes else None
         self.shown_classes = own_names if len(own_names or ()) > 1 else self.outcomes.classes
-        self.favorable = None
-        if options.favorable_label is not None and self.outcomes.classes:
-            self.favorable = position_of(options.favorable_label, self.outcomes.classes, "favorable_label")
+        self.favorable = favorable_positions(options.favorable_label, self.outcomes.classes)
 
         self.proxies: list[Row] = []
         self.job = self._job(prepared)
@@ -117,7 +115,7 @@ class Evaluation:
         self.phases: dict[Phase, np.ndarray] = {}
         if (
             prepared.predictor.width
-            and samples.predictions is None
+            and self.outcomes.predicted is None
             and (samples.targets is not None or self.attributes)
         ):
             self.phases["predict"] = order
@@ -168,11 +166,13 @@ class Evaluation:
             summary=Summary(self.job, finished, samples) if self.plan.tasks else None,
             proxies=self.proxies,
             deadline=self.deadline or None,
+            stopped=bool(finished.partial or finished.error),
             skipped=list(self.plan.skipped),
         )
 
     def describe(self, context: Context, finished: FinishedWork, why_partial: str | None) -> RunInfo:
         samples, classes, positive = self.samples, context.outcomes.classes, context.audited[1].positive
+        counted = [classes[place] for place in positive or ()] if classes else []
         data = DataInfo(
             name=samples.name,
             digest=samples.digest,
@@ -182,7 +182,7 @@ class Evaluation:
             explained=len(finished.rows("main")),
             kind=self.reader.features.kind if self.reader else None,
             roles=self.reader.features.roles() if self.reader else None,
-            positive_class=plain(classes[positive]) if classes and positive is not None else None,
+            positive_class=plain(counted[0]) if len(counted) == 1 else " or ".join(map(str, counted)) or None,
         )
         options = plain(redacted(self._resolved(), samples, self.attributes, self.reader))
         # An analysis that was interrupted and taken again may have listed a skip twice.

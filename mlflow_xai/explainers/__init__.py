@@ -1,5 +1,5 @@
 """Captum's methods, users' own, and the controls."""
 
-from mlflow_xai.explainers import attnlrp, gradients, layered, perturbation
+from mlflow_xai.explainers import attnlrp, gradients, layered, perturbation, shapley
 
-__all__ = ["attnlrp", "gradients", "layered", "perturbation"]
+__all__ = ["attnlrp", "gradients", "layered", "perturbation", "shapley"]

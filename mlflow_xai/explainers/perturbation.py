@@ -16,7 +16,7 @@ from mlflow_xai.explainers.request import Request
 Window = tuple[Count, ...] | Count | None
 
 
-def _blocks(request: Request, feature_mask: Any = None, **_: Any) -> Tensor:
+def removed_together(request: Request, feature_mask: Any = None, **_: Any) -> Tensor:
     """(1, ...): numbers from 0 for what is removed together. Each feature, or on a large grid one of 64 patches."""
     features, device = request.features, request.inputs.device
     if feature_mask is not None:
@@ -32,7 +32,7 @@ def _blocks(request: Request, feature_mask: Any = None, **_: Any) -> Tensor:
 
 
 def _count(request: Request, **given: Any) -> int:
-    return int(_blocks(request, **given).max()) + 1
+    return int(removed_together(request, **given).max()) + 1
 
 
 def _samples(request: Request, n_samples: int | None = None, **given: Any) -> int:
@@ -86,21 +86,21 @@ def occlusion(
 ) -> Tensor:
     """The fall in f as a window slides over the input. By default it is an eighth of each side, or one feature."""
     if request.features.owners is not None and sliding_window_shapes is None:
-        blocks = _blocks(request)
+        blocks = removed_together(request)
         return feature_ablation(request, baseline) / blocks.flatten().bincount()[blocks]
     window, steps = _windows(request, sliding_window_shapes, strides)
     return _ablate(Occlusion, request, baseline, sliding_window_shapes=window, strides=steps)
 
 
-@method(signed=True, paper="Kokhlikyan et al. 2020", cost=_count, blocks=_blocks)
+@method(signed=True, paper="Kokhlikyan et al. 2020", cost=_count, blocks=removed_together)
 def feature_ablation(request: Request, baseline: Tensor, *, feature_mask: Any = None) -> Tensor:
     """The fall in f when one feature or patch is removed."""
-    return _ablate(FeatureAblation, request, baseline, feature_mask=_blocks(request, feature_mask))
+    return _ablate(FeatureAblation, request, baseline, feature_mask=removed_together(request, feature_mask))
 
 
 def _surrogate(kind: Any, request: Request, baseline: Tensor, n_samples: int | None, feature_mask: Any) -> Tensor:
     """One row at a time, because Captum draws from the global generator, which is seeded for each."""
-    blocks, seeds = _blocks(request, feature_mask), request.stream(kind.__name__).seeds()[0]
+    blocks, seeds = removed_together(request, feature_mask), request.stream(kind.__name__).seeds()[0]
     if not blocks.any():
         return feature_ablation(request, baseline, feature_mask=feature_mask)
     settings = {"n_samples": _samples(request, n_samples, feature_mask=feature_mask), "return_input_shape": False}
@@ -114,13 +114,13 @@ def _surrogate(kind: Any, request: Request, baseline: Tensor, n_samples: int | N
     return _without_rounding(request.in_passes(attribute, size=1), request, baseline)
 
 
-@method(signed=True, paper="Ribeiro et al. 2016", cost=_samples, blocks=_blocks)
+@method(signed=True, paper="Ribeiro et al. 2016", cost=_samples, blocks=removed_together)
 def lime(request: Request, baseline: Tensor, *, n_samples: Count | None = None, feature_mask: Any = None) -> Tensor:
     """The weights of a sparse linear model fitted to random removals."""
     return _surrogate(Lime, request, baseline, n_samples, feature_mask)
 
 
-@method(signed=True, paper="Lundberg and Lee 2017", cost=_samples, blocks=_blocks)
+@method(signed=True, paper="Lundberg and Lee 2017", cost=_samples, blocks=removed_together)
 def kernel_shap(
     request: Request, baseline: Tensor, *, n_samples: Count | None = None, feature_mask: Any = None
 ) -> Tensor:

@@ -1,7 +1,7 @@
 """The record that each explainer declares, and one as it is configured."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,8 @@ class Method:
     """`blocks(request, **parameters)` numbers the blocks, if each element gets its block's whole worth."""
     at_inputs: bool = False
     """Whether it reads `request.gradient`, which the pass that scores the inputs can then give."""
+    needs_real_rows: bool = False
+    """Whether on a table it compares with whole rows of the data, where others start from the means."""
     declaring: Callable[..., Any] | None = None
     """The function whose signature holds the parameters, if that is not `function`."""
 
@@ -62,6 +64,8 @@ class Explainer:
 
     def asked(self, request: Request) -> Request:
         """The request as the method gets it."""
+        if self.baseline and self.baseline.background not in (None, request.features.background):
+            request = replace(request, features=replace(request.features, background=self.baseline.background))
         return request.for_gradients if Need.GRADIENTS in self.method.needs else request
 
     def raw(self, request: Request) -> Tensor:

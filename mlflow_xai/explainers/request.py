@@ -164,7 +164,12 @@ class _AtEmbeddings(Request):
         kept = features.join(
             [ids if part.whole or part.blank_token is not None else other for part, ids, other in pairs]
         )
-        return torch.cat([kept.flatten(1), self._embedded(removed)[:, kept[0].numel() :]], dim=1)
+        if baseline.background is None:
+            vectors = self._embedded(removed)
+        else:  # codes have no mean, but their vectors do
+            each = self._embedded(self.model.reference_rows(baseline.background).to(own))
+            vectors = (baseline.background.weights.to(each) @ each).expand(len(own), -1)
+        return torch.cat([kept.flatten(1), vectors[:, kept[0].numel() :]], dim=1)
 
 
 def with_summed_gradient(method: Any) -> Any:

@@ -111,13 +111,15 @@ def _values(
     from aif360.metrics import ClassificationMetric
 
     outcomes = population.outcomes
-    assert population.favorable is not None and outcomes.predicted is not None
-    frame = pd.DataFrame({"group": attribute.codes, "label": outcomes.truth == population.favorable}).astype(float)
+    assert population.favorable is not None and outcomes.truth is not None and outcomes.predicted is not None
+    frame = pd.DataFrame({"group": attribute.codes, "label": np.isin(outcomes.truth, population.favorable)}).astype(
+        float
+    )
     true = BinaryLabelDataset(df=frame, label_names=["label"], protected_attribute_names=["group"])
     if population.weights is not None:
         true.instance_weights = population.weights
     predicted = true.copy()
-    predicted.labels = (outcomes.predicted == population.favorable).astype(float)[:, None]
+    predicted.labels = np.isin(outcomes.predicted, population.favorable).astype(float)[:, None]
     if outcomes.logits is not None:
         predicted.scores = outcomes.probability(population.favorable)[:, None]
     values = []

@@ -13,7 +13,16 @@ from mlflow_xai.fairness import counts, performance
 from mlflow_xai.fairness.attributes import Attribute
 from mlflow_xai.fairness.buckets import Buckets
 from mlflow_xai.fairness.gaps import Gap, gap, sets_gaps
-from mlflow_xai.fairness.metrics import CLASSIFICATION, FAIRNESS, REGRESSION, THEIL, WITH_SCORES, four_fifths
+from mlflow_xai.fairness.metrics import (
+    CLASSIFICATION,
+    FAIRNESS,
+    REGRESSION,
+    SWAP,
+    THEIL,
+    VERSUS,
+    WITH_SCORES,
+    four_fifths,
+)
 from mlflow_xai.fairness.resampling import Estimate, Rows, interval
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD, listed
 
@@ -34,7 +43,7 @@ class Population:
     outcomes: Outcomes
     weights: np.ndarray | None
     clusters: np.ndarray | None
-    favorable: int | None
+    favorable: tuple[int, ...] | None
     min_group_size: int
     seed: int
     buckets: Buckets
@@ -45,9 +54,9 @@ class Population:
         return replace(self, outcomes=self.outcomes.at(rows), weights=weights, clusters=clusters, buckets=buckets)
 
     @property
-    def positive(self) -> int | None:
-        """The class that rates count: the favourable one, or else the second of two."""
-        return 1 if self.favorable is None and len(self.outcomes.classes or ()) == 2 else self.favorable
+    def positive(self) -> tuple[int, ...] | None:
+        """The classes that rates count: the favourable ones, or else the second of two."""
+        return (1,) if self.favorable is None and len(self.outcomes.classes or ()) == 2 else self.favorable
 
 
 @dataclass
@@ -80,7 +89,9 @@ def group_names(attribute: Attribute) -> list[str]:
 
 
 class Audit:
-    def __init__(self, whole: Attribute, population: Population, usable: np.ndarray, where: Row) -> None:
+    def __init__(
+        self, whole: Attribute, population: Population, usable: np.ndarray, where: Row, with_scores: bool = True
+    ) -> None:
         """It reads the listed groups alone. `where` holds the cells that begin each of its rows in the tables."""
         attribute, population = only_listed(whole, population, usable)
         self.attribute, self.population, self.where = attribute, population, where
@@ -96,23 +107,23 @@ class Audit:
         self.recalls: dict[str, list[np.ndarray]] = {}
         self.counts: counts.Counts | None = None
         if attribute.groups:
-            self._measure()
+            self._measure(with_scores and population.outcomes.logits is not None)
         self.sets_gaps = {name: sets_gaps(rate, self.sizes, self.large) for name, rate in self.rates.items()}
 
-    def _measure(self) -> None:
+    def _measure(self, with_scores: bool) -> None:
         population, outcomes = self.population, self.population.outcomes
         both = outcomes.truth is not None and outcomes.predicted is not None
         uneven = population.weights is not None and np.ptp(population.weights) > 0
         self.weights = population.weights if uneven else None
         simple = not uneven and population.clusters is None
-        rows = None if simple and outcomes.logits is None and outcomes.classes else self._rows(self.attribute.codes)
+        rows = None if simple and not with_scores and outcomes.classes else self._rows(self.attribute.codes)
         if outcomes.classes is not None:
             self._count(None if simple else rows)
         if rows and both and outcomes.classes is None:
             self.rates, self.values = performance.errors(rows, outcomes)
-        elif rows and both and outcomes.logits is not None:
-            rates, self.values = performance.from_scores(rows, outcomes, population.positive)
-            self.rates |= rates
+        elif rows and both and with_scores:
+            rates, values = performance.from_scores(rows, outcomes, population.positive)
+            self.rates, self.values = self.rates | rates, self.values | values
 
     def _rows(self, groups: np.ndarray) -> Rows:
         return Rows(groups, groups.max() + 1, self.weights, self.population.clusters, self.generator)
@@ -138,17 +149,26 @@ class Audit:
                 found = performance.recalls(by_label, variances)
                 present = np.flatnonzero(by_label.sum((0, 2)))
                 self.recalls = {f"recall_{classes[which]}": [part[:, which] for part in found] for which in present}
-        if rows is None:
-            self.rates = counts.counted(self.counts, names, by_label, self.generator)
-        else:
-            self.rates = counts.resampled(rows, self.cells, names, truth)
+
+        def rates(cells: np.ndarray, table: counts.Counts, names: list[str]) -> dict[str, Estimate]:
+            if rows is None:
+                return counts.counted(table, names, by_label, self.generator)
+            return counts.resampled(rows, cells, names, truth)
+
+        self.rates = rates(self.cells, self.counts, names)
+        if by_label is not None and len(positive or ()) > 1:
+            # One good outcome in the place of another is a true positive, and yet a mistake.
+            cells, possible = counts.cells_of(truth, predicted, None), counts.possible_cells(["accuracy"], len(classes))
+            self.rates |= rates(cells, counts.Counts(*self._tally(cells, len(counts.CELLS)), possible), ["accuracy"])
+            self.values["accuracy"] = np.equal(truth, predicted).astype(float)
 
     def write(self, tables: Tables, wanted: Collection[str]) -> None:
         outcomes = self.population.outcomes
         offered = REGRESSION if outcomes.classes is None else CLASSIFICATION
         scored = [name for name, metric in WITH_SCORES.items() if metric.rates[0] in self.rates]
-        for name in wanted or [*offered, *scored]:
-            skip = self._lacking(name)
+        names = [name for name in wanted or [*offered, *scored] if name != SWAP]
+        for name in names:
+            skip = self.lacking(name)
             if skip is None:
                 found = self._gap(name)
                 tables.fairness.append(self.where | {"metric": name} | found._asdict())
@@ -161,11 +181,30 @@ class Audit:
                     tables.fairness[-1]["against"] = self.attribute.groups[pair[1]]
             if skip:
                 tables.skipped.append(skip.row(name, attribute=self.where["attribute"]))
+        tables.fairness += self._versus_privileged(names)
         tables.groups += self._group_rows()
         if self.withheld:
             tables.groups.append(self.where | {"group": WITHHELD, "n": self.withheld, "small": True})
         if self.rates:
             tables.buckets.append({"attribute": self.where["attribute"]} | self._by_bucket(self.population.buckets))
+
+    def _versus_privileged(self, names: list[str]) -> list[Row]:
+        """Each listed group against the reference, as if there were no others. Of just two, the gaps are that."""
+        reference, groups, found = self.attribute.privileged, self.attribute.groups, list[Row]()
+        if reference is None or self.pair or "slice" in self.where:
+            return found
+        unsigned = self.population.favorable is None
+        names = [name for name in names if not (unsigned and FAIRNESS[name].favorable != "no") and name != THEIL]
+        names = [name for name in names if FAIRNESS[name].form != "lowest" and self.lacking(name) is None]
+        for code, group in enumerate(groups):
+            both, pair = np.isin(np.arange(len(groups)), (code, reference)), (0, 1) if code < reference else (1, 0)
+            for name in names if code != reference else ():
+                metric = FAIRNESS[name]
+                rates = [self.rates[rate] for rate in metric.rates]
+                row = {"metric": f"{VERSUS}/{group}/{name}", "path": [VERSUS, group, name]}
+                row |= gap(metric.form, rates, [both] * len(rates), metric.pair(pair))._asdict()
+                found.append(self.where | row)
+        return found
 
     def _by_bucket(self, buckets: Buckets) -> Row:
         groups, count, weights, width = self.attribute.codes, len(self.sizes), self.weights, len(counts.CELLS)
@@ -179,7 +218,7 @@ class Audit:
         means = buckets.means([self.where["attribute"], *self.attribute.groups], sizes, sums)
         return replace(means, sets_gaps=self.sets_gaps, pair=self.pair).stored()
 
-    def _lacking(self, name: str) -> Skip | None:
+    def lacking(self, name: str) -> Skip | None:
         metric, population = FAIRNESS[name], self.population
         if (name in REGRESSION) != (population.outcomes.classes is None):
             return Skip(Need.CLASSES, "It is for another kind of task.", "Leave it out of `metrics`, or set `task`.")

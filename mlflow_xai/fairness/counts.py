@@ -1,6 +1,7 @@
 """The table of weighted counts by group, and the rates that come from it."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -31,12 +32,16 @@ RATES |= {
 }
 
 
-def cells_of(truth: np.ndarray | None, predicted: np.ndarray | None, positive: int | None) -> np.ndarray:
+def among(classes: np.ndarray, chosen: tuple[int, ...] | None) -> np.ndarray:
+    """Whether each row's class is a chosen one. For so few, this is far faster than `np.isin`."""
+    return reduce(np.logical_or, (classes == each for each in chosen or (-1,)))
+
+
+def cells_of(truth: np.ndarray | None, predicted: np.ndarray | None, positive: tuple[int, ...] | None) -> np.ndarray:
     """Each row's cell. Without labels or without predictions, the one stands in for the other."""
     truth, predicted = predicted if truth is None else truth, truth if predicted is None else predicted
     assert truth is not None and predicted is not None
-    which = -1 if positive is None else positive
-    cells = 2 * (truth == which).view(np.uint8) + (predicted == which)
+    cells = 2 * among(truth, positive).view(np.uint8) + among(predicted, positive)
     return cells + 4 * ((cells == 0) & (truth != predicted)).view(np.uint8)
 
 
@@ -124,8 +129,8 @@ def resampled(rows: Rows, cells: np.ndarray, names: list[str], truth: np.ndarray
     """The rates, by resampling weighted rows or whole clusters."""
     rates = {}
     for name in names:
-        hits, among = RATES[name]
-        values, alike = np.where(among, hits, np.nan)[cells], None
+        hits, within = RATES[name]
+        values, alike = np.where(within, hits, np.nan)[cells], None
         if name == "accuracy" and truth is not None:
             weights = rows.weights
             alike = np.nan_to_num(divide(np.bincount(truth, weights * values), np.bincount(truth, weights)))[truth]

@@ -32,7 +32,7 @@ class GapMetric:
         return np.abs(self.parity - (values / values.clip(min=1) ** 2 if self.form == "ratio" else values))
 
 
-THEIL = "theil_index"
+THEIL, SWAP, VERSUS = "theil_index", "swap_rate", "versus_privileged"
 CLASSIFICATION = {
     "statistical_parity_difference": GapMetric(
         ("selection_rate",), "How much more often does one group get the good outcome?", favorable="for its sign"
@@ -77,6 +77,7 @@ REGRESSION = {
     "mean_error_difference": GapMetric(("mean_error",), "Who is overestimated more?"),
 }
 FAIRNESS = CLASSIFICATION | WITH_SCORES | REGRESSION
+FAIRNESS[SWAP] = GapMetric((SWAP,), "How many decisions change with only the group changed?", signed=False, pooled=True)
 _AIF360_RATES = {
     "recall": "true_positive_rate",
     "sensitivity": "true_positive_rate",
@@ -89,6 +90,8 @@ def judged_as(name: str) -> GapMetric | None:
     """How a comparison reads the metric of a model/ or fairness/ key. None if neither direction is the better one."""
     if name.startswith("explanation_gap/"):
         return GapMetric((name,))
+    if name.startswith(f"{VERSUS}/"):
+        return replace(FAIRNESS[name.rpartition("/")[2]], rates=(name,))
     method = name.removeprefix("aif360.")
     rate = _AIF360_RATES.get(method, method)
     if method == THEIL or re.search(

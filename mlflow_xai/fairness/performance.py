@@ -6,6 +6,7 @@ from scipy import special
 from mlflow_xai.core.statistics import ALPHA
 from mlflow_xai.data.outcomes import Outcomes
 from mlflow_xai.fairness.buckets import BucketMeans, Buckets
+from mlflow_xai.fairness.counts import among
 from mlflow_xai.fairness.resampling import Estimate, Rows, divide
 
 type Measured = tuple[dict[str, Estimate], dict[str, np.ndarray]]
@@ -66,16 +67,16 @@ def _auc_shares(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -
     return area + np.where(positive, (beats - area) / share, (beaten - area) / (1 - share))
 
 
-def from_scores(rows: Rows, outcomes: Outcomes, positive: int | None) -> Measured:
-    """ROC AUC and calibration for the positive class. Without one, the calibration of the predicted class."""
+def from_scores(rows: Rows, outcomes: Outcomes, positive: tuple[int, ...] | None) -> Measured:
+    """ROC AUC and calibration for the positive classes. Without one, the calibration of the predicted class."""
     assert outcomes.truth is not None and outcomes.predicted is not None
-    which = outcomes.predicted if positive is None else positive
-    happened, probability = np.equal(outcomes.truth, which), outcomes.probability(which)
+    happened = among(outcomes.truth, positive) if positive else outcomes.truth == outcomes.predicted
+    probability = outcomes.probability(positive or outcomes.predicted)
     values = {"calibration_bias": probability - happened}
     rates = {"calibration_bias": rows.mean(values["calibration_bias"])}
     rates["calibration_error"] = _calibration_error(rows, probability, happened)
     if positive is not None:
-        scores, shares = outcomes.score(positive), np.empty(len(probability))
+        scores, shares = outcomes.score(*positive), np.empty(len(probability))
         for group in range(rows.count):
             members = rows.groups == group
             shares[members] = _auc_shares(scores[members], happened[members], rows.weights[members])

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from mlflow_xai.core.errors import InputError, listing
 from mlflow_xai.data.sources import as_array
+from mlflow_xai.inputs.background import REMOVED, Background
 from mlflow_xai.inputs.features import Features
 from mlflow_xai.inputs.kind import Input
 from mlflow_xai.inputs.profile import Profile
@@ -24,6 +25,23 @@ class Baseline:
     follows_data: bool = False
     """Whether it would move with a shift of the whole data set."""
     shift: Tensor | None = None
+    background: Background | None = None
+    """The reference rows that the values stand for."""
+
+    @classmethod
+    def over(cls, background: Background, features: Features) -> Baseline:
+        """Its values are marks, in whose place the model puts each reference row in turn."""
+        marks = torch.full_like(background.mean, REMOVED)
+        marks = marks if background.varies is None else torch.where(background.varies, marks, background.mean)
+        return cls(tuple(features.split(marks)), follows_data=True, background=background)
+
+    def at_mean(self, features: Features) -> Baseline:
+        """For methods that follow a gradient from one point."""
+        return copy.replace(self, values=tuple(features.split(self.background.mean))) if self.background else self
+
+    def at_typical(self, features: Features) -> Baseline:
+        """For users' own code, which gets one row that the model can take."""
+        return Baseline(tuple(features.split(self.background.typical)), True) if self.background else self
 
     def of(self, features: Features, inputs: Tensor, rows: np.ndarray) -> Tensor:
         """The baseline of each of these inputs, which are those rows of the data."""
@@ -54,6 +72,8 @@ def baseline(given: Any, features: Features, profiles: Sequence[Profile] | None,
     if isinstance(given, str) and given != "mean":
         raise InputError(f"`baseline` cannot be {given!r}. Give 'mean', 'blur', a number or an array.")
     if given is None or isinstance(given, str):
+        if features.background:
+            return Baseline.over(features.background, features)
         known: Sequence[Profile | None] = profiles or [None] * len(features.inputs)
         values = [_default(part, profile, given) for part, profile in zip(features.inputs, known)]
         return Baseline(tuple(map(_for_channels, values, features.inputs)), follows_data=bool(profiles))
@@ -67,8 +87,9 @@ def _default(part: Input, profile: Profile | None, given: str | None) -> Tensor:
     found = None if given and part.removes_to_mean else part.constant(None)
     if found is None:
         raise InputError(
-            "This explainer needs `baseline`, since the mean of the rows that are explained would make each row's "
-            "explanation depend on the others. Give a number, or a typical row such as training_inputs.mean(0)."
+            "This explainer needs `baseline` or `background`, since the mean of the rows that are explained would make "
+            "each row's explanation depend on the others. Give reference rows such as 100 of the training rows as "
+            "`background`, or one row such as training_inputs.mean(0) as `baseline`."
         )
     return found
 

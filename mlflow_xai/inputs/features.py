@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mlflow_xai.core.errors import Need
+from mlflow_xai.inputs.background import REMOVED, Background
 from mlflow_xai.inputs.kind import Input
 
 
@@ -42,6 +43,8 @@ class Features:
     """The numbers of the inputs whose padding is left out."""
     positions: Tensor | None = None
     """(rows, length): the positions in those inputs that are not padding."""
+    background: Background | None = None
+    """The rows whose values take the place of the elements that are marked as removed."""
 
     @property
     def flat(self) -> bool:
@@ -100,7 +103,7 @@ class Features:
     def count(self) -> int:
         return len(self.names) if self.flat else math.prod(self.grid)
 
-    def at(self, place: slice | list[int], rows: int) -> Features:
+    def at(self, place: slice | list[int] | Tensor, rows: int) -> Features:
         """The layout of some rows of a tensor that has so many rows."""
         if all(values is None for values in self.originals):
             return self
@@ -171,6 +174,8 @@ class Features:
 
     def as_given(self, packed: Tensor) -> Any:
         """A copy of the engine's tensor as the user holds the inputs, fixed ones included."""
+        if self.background:
+            packed = torch.where(packed == REMOVED, self.background.typical.to(packed), packed)
         return self.bundled(self.arguments(packed))
 
     def bundled(self, parts: Sequence[Tensor]) -> Any:

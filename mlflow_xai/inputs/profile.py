@@ -1,4 +1,4 @@
-"""What a data set says about each column or channel: its mean, its spread, its range and its commonest code."""
+"""What a data set says about each column or channel: its mean, its spread, its range and how often each code occurs."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,14 +15,24 @@ from mlflow_xai.inputs.kind import Input
 class Profile:
     """One input's values for each channel, in double precision. Blanks and padding do not count."""
 
-    typical: Tensor
-    """The mean, or for codes the commonest value. A block of columns has its commonest pattern."""
+    mean: Tensor
     scale: Tensor
     """The standard deviation, in which noise is measured. It is 0 where noise would make a value that cannot occur."""
     low: Tensor
     high: Tensor
     continuous: Tensor
     """1 where noise may be added, and 0 in a channel of codes or a column of two values."""
+    tallies: dict[tuple[int, ...], Counter[tuple[float, ...]]]
+    """For each channel of codes and each block of columns, how often each of its values occurs."""
+
+    @property
+    def typical(self) -> Tensor:
+        """The mean, or for a channel of codes the commonest value, since their mean may be no code."""
+        typical = self.mean.clone()
+        for block, tally in self.tallies.items():
+            if len(block) == 1:
+                typical[block] = max(sorted(tally), key=tally.__getitem__, default=(0,))[0]  # ties go to the lowest
+        return typical
 
 
 def profiles(inputs: Sequence[Input], chunks: Iterable[Sequence[Tensor]]) -> list[Profile]:
@@ -36,11 +46,9 @@ def profiles(inputs: Sequence[Input], chunks: Iterable[Sequence[Tensor]]) -> lis
                 codes = values[list(block)].T
                 tally.update(map(tuple, codes[codes.isfinite().all(1)].tolist()))
     merged = [_merged(np.stack(found, axis=1)) for found in moments]
-    for part, (typical, scale, _, _, continuous), by_block in zip(inputs, merged, tallies):
+    for part, (_, scale, _, _, continuous) in zip(inputs, merged):
         scale[list(part.codes)] = continuous[list(part.codes)] = 0
-        for block, tally in by_block.items():
-            typical[list(block)] = max(sorted(tally), key=tally.__getitem__, default=0)  # ties go to the lowest
-    return [Profile(*torch.from_numpy(fields)) for fields in merged]
+    return [Profile(*torch.from_numpy(fields), by_block) for fields, by_block in zip(merged, tallies)]  # type: ignore[call-arg]
 
 
 def _coded_blocks(part: Input) -> list[tuple[int, ...]]:

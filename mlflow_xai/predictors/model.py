@@ -3,18 +3,23 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from mlflow_xai.config import Options
 from mlflow_xai.core.errors import Need, Skip
 from mlflow_xai.data.outcomes import decide
+from mlflow_xai.inputs.background import REMOVED, Background, with_background
 from mlflow_xai.inputs.features import Features
 from mlflow_xai.inputs.reader import Reader
 
-NO_MODEL = Skip(Need.MODEL, "It needs a PyTorch model.", "Pass a module, or the URI of a logged PyTorch model.")
-WITHOUT_GRADIENTS = "Use feature_ablation, occlusion, lime or kernel_shap."
+NO_MODEL = Skip(
+    Need.MODEL, "It needs a PyTorch model, or any model of a table.", "Pass the model, or the URI of a logged one."
+)
+WITHOUT_GRADIENTS = "Use shapley, feature_ablation, occlusion, lime or kernel_shap."
 GRADIENT_COST = 2.5
 """A forward and a backward pass, in forward passes."""
 _MOST_PASS_ROWS = 2**14
@@ -51,6 +56,9 @@ class PassCounter:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
+    is_module: ClassVar[bool] = True
+    """Whether its owner may expect it to have gradients."""
+
     reader: Reader
     forward: Callable[[Sequence[Tensor]], Tensor]
     """From the model's inputs to (rows, classes): f for each class."""
@@ -82,7 +90,31 @@ class Model:
 
     def function(self, features: Features) -> Callable[[Tensor], Tensor]:
         """f for each class, as a function of a batch of that layout or of several copies of it."""
-        return lambda inputs: self.forward(self.arguments(inputs, features))
+        if features.background is None:
+            return lambda inputs: self.forward(self.arguments(inputs, features))
+        return partial(self._averaged, features.background, features)
+
+    def reference_rows(self, background: Background) -> Tensor:
+        return background.rows if self.shift is None else background.rows.to(self.shift) + self.shift
+
+    def _averaged(self, background: Background, features: Features, inputs: Tensor) -> Tensor:
+        """The mean of f, as each reference row in turn gives its values to the removed elements."""
+        plain, removed = copy.replace(features, background=None), inputs == REMOVED
+        marked: Any = removed.flatten(1).any(1)
+        if not marked.any():
+            return self.function(plain)(inputs)
+        total = inputs.new_zeros(len(inputs), self.width, dtype=torch.float64)
+        if not marked.all():
+            total[~marked] = self.scores(inputs[~marked], plain.at(~marked, len(inputs))).double()
+        plain, inputs, removed = plain.at(marked, len(inputs)), inputs[marked], removed[marked]
+        step, first = max(1, self.pass_rows(features) // len(inputs)), None
+        for rows, weights in zip(self.reference_rows(background).split(step), background.weights.split(step)):
+            filled = torch.where(removed, rows[:, None].to(inputs), inputs).flatten(0, 1)
+            scores = self.function(plain)(filled).unflatten(0, (len(rows), -1)).double()
+            if first is None:  # summed about the first, so that equal scores have just that mean
+                total[marked] = first = scores[0].nan_to_num(0, 0, 0)
+            total[marked] += (weights.to(scores)[:, None, None] * (scores - first)).sum(0)
+        return total.to(inputs.dtype)
 
     def pass_rows(self, features: Features) -> int:
         """How many rows go through the model at once. Padding and fixed inputs go through it too."""
@@ -101,6 +133,9 @@ class Model:
 
     def predicted(self, scores: Tensor) -> Tensor:
         return decide(scores, self.threshold)
+
+    def with_background(self, options: Options) -> Model:
+        return copy.replace(self, reader=with_background(self.reader, options))
 
     def shifted(self, amount: Tensor) -> Model:
         """The model for inputs to which that amount has been added."""

@@ -1,17 +1,20 @@
 """What gives the predictions. Each kind of model is a subclass, in a module of its own in this package."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.discovery import subclasses
 from mlflow_xai.data.labels import labelled
-from mlflow_xai.data.outcomes import Outcomes
+from mlflow_xai.data.outcomes import Outcomes, decide
 from mlflow_xai.data.samples import Samples
+from mlflow_xai.data.sources import Source, Table
 from mlflow_xai.predictors.model import NO_MODEL, Model, PassCounter
 
 
@@ -27,6 +30,8 @@ class Predictor:
     """The model's own names for its classes."""
     notes: tuple[str, ...] = ()
     counter: PassCounter | None = None
+    source: Source
+    """Where `predict` reads its rows."""
 
     def __init__(self, model: Any, samples: Samples, options: Options, device: torch.device) -> None:
         """Refuses a model that does not run on the data."""
@@ -46,6 +51,17 @@ class Predictor:
     def batches(self, rows: np.ndarray, most: int) -> list[np.ndarray]:
         """The rows, in groups that `predict` takes."""
         raise NotImplementedError
+
+    def table(self, samples: Samples) -> pd.DataFrame | None:
+        """The columns that the model reads, if it reads one table and `decisions` can be had for another."""
+        return samples.frame if self.width else None
+
+    def decisions(self, table: pd.DataFrame, threshold: float) -> np.ndarray:
+        """The model's decision for each row of a table like its own."""
+        other = copy.copy(self)
+        other.source = Table(table)
+        batches = other.batches(np.arange(len(table)), len(table))
+        return np.concatenate([decide(other.predict(rows), threshold).cpu().numpy() for rows in batches])
 
     def explainable(self, samples: Samples, options: Options, is_reference: bool = True) -> Model:
         """The model as a function of its features. Raises `Skip` if it has no such form."""

@@ -136,7 +136,7 @@ def test_a_missing_or_broken_image_names_its_file_and_row(content, tmp_path):
         zoo.evaluate(zoo.cnn(), mlflow_xai.dataset(["good.png", "bad.png", "good.png"]))
 
 
-def test_a_block_is_one_feature_removed_to_its_commonest_value_and_gets_no_noise():
+def test_a_block_is_one_feature_removed_to_its_mean_and_gets_no_noise():
     colour = np.eye(3)[[1, 1, 1, 0, 2, 1, 0, 1]]
     frame = pd.DataFrame(np.c_[zoo.normal(8), colour, [0, 1] * 4, [5, 7, 7, 9] * 2], columns=[*"xrgb", "flag", "code"])
     seen = []
@@ -152,7 +152,7 @@ def test_a_block_is_one_feature_removed_to_its_commonest_value_and_gets_no_noise
     }
     results = zoo.evaluate(zoo.mlp(), frame, explainers=[spy], **options)
     assert list(results.importance["feature"]) == ["x", "colour", "flag", "code"]
-    np.testing.assert_allclose(seen[0][1][0], [frame["x"].mean(), 0, 1, 0, 0.5, 7], atol=1e-6)
+    np.testing.assert_allclose(seen[0][1][0], [frame["x"].mean(), *colour.mean(0), 0.5, 7], atol=1e-6)
     inputs = torch.cat([inputs for inputs, _ in seen])
     assert [len(column.unique()) for column in inputs.T] == [88, 2, 2, 2, 2, 3]
 

@@ -139,7 +139,7 @@ def test_smoothgrad_has_the_expected_value_of_captums():
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_no_explainers_scores_depend_on_the_batch_size_or_the_form(name, forms):
-    quick = {"n_samples": 20, "feature_mask": PIXELS // 36} if name in ("lime", "kernel_shap") else {}
+    quick = {"n_samples": 20, "feature_mask": PIXELS // 36} if name in ("lime", "kernel_shap", "shapley") else {}
     metrics = {"max_sensitivity": {"draws": 2}, "model_parameter_randomisation": {"stages": 2}, "input_invariance": {}}
     options = {"explainers": {name: quick}, "metrics": metrics | {"completeness": {}}}
     eager = zoo.evaluate(forms["eager"], X.detach(), **options)
