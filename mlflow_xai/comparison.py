@@ -181,7 +181,7 @@ def _changes(first: Results, other: Results) -> tuple[list[Row], list[ChangedPro
     def judged(name: str) -> tuple[str, str]:
         if name not in found or not found[name].directed:
             return "", "" if explained else "The runs read different input columns."
-        if name in before and name not in after:
+        if name in before and name not in after and name not in tests:
             return VANISHED, "It is skipped, undefined or not asked for."
         known, change = found[name], tests.get(name)
         if known.judged_by:

@@ -16,9 +16,10 @@ from torch import nn
 
 import mlflow_xai
 from mlflow_xai.core.errors import without_passwords
-from mlflow_xai.tracking import runs
+from mlflow_xai.tracking import runs, ui
 
 SIDE, TRAINING_DIGITS = 24, 1200
+_COLUMNS = ["xai/headline/problems", "xai/headline/shortcut", "model/accuracy", "xai/headline/faithfulness"]
 _DIGIT_OPTIONS = {
     "explainers": {"integrated_gradients": {"n_steps": 16}, "input_x_gradient": {}, "saliency": {}, "gradcam": {}},
     "max_samples": 48,
@@ -26,18 +27,14 @@ _DIGIT_OPTIONS = {
 }
 
 
-def digits() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Images, labels and masks: each 8x8 digit somewhere on a larger canvas. The mark's shape gives the class away."""
+def digits() -> tuple[np.ndarray, np.ndarray]:
+    """Images and labels: each 8x8 digit somewhere on a larger canvas. A mark in the corner gives the class away."""
     data, generator = load_digits(), np.random.default_rng(0)
-    images, masks = (
-        np.zeros((len(data.images), 1, SIDE, SIDE), np.float32),
-        np.zeros((len(data.images), SIDE, SIDE), bool),
-    )
+    images = np.zeros((len(data.images), 1, SIDE, SIDE), np.float32)
     for row, (top, left) in enumerate(generator.integers((8, 0), SIDE - 7, (len(images), 2))):
         images[row, 0, top : top + 8, left : left + 8] = data.images[row] / 16
-        masks[row, top : top + 8, left : left + 8] = True
     images[:, 0, 1:5, 1:5] = 2 * (generator.random((10, 4, 4)) < 0.5)[data.target]
-    return images + generator.normal(0, 0.02, images.shape).astype(np.float32), data.target, masks
+    return images + generator.normal(0, 0.02, images.shape).astype(np.float32), data.target
 
 
 def train(model: nn.Module, inputs: np.ndarray, labels: np.ndarray, epochs: int) -> nn.Module:
@@ -97,28 +94,26 @@ def run() -> None:
     runs.use_experiment("mlflow-xai demo")
     with runs.project_run() as outer:
         # Both models are tested on marked images, as they would be if nobody had noticed the mark.
-        images, labels, masks = (part[TRAINING_DIGITS:] for part in digits())
-        data = mlflow_xai.dataset(images, labels, masks=masks, name="digits")
+        images, labels = (part[TRAINING_DIGITS:] for part in digits())
+        data = mlflow_xai.dataset(images, labels, name="digits")
         found = {}
         for name in ("honest", "cheat"):
-            seen, truth, _ = (part[:TRAINING_DIGITS] for part in digits())
+            seen, truth = (part[:TRAINING_DIGITS] for part in digits())
             if name == "honest":
                 seen[:, :, :6] = seen[torch.randperm(len(seen)), :, :6]  # the marks are there, but say nothing
             model = train(small_cnn(), seen, truth, 12 if name == "honest" else 4)
             found[name] = logged_evaluation(name, model, images[:2], data, _DIGIT_OPTIONS, outer)
         diabetes(outer)
-    print("\nAccuracy prefers the cheat. The share of relevance that lies on the digit exposes it:\n")
-    print("model    accuracy   relevance on the digit")
-    for name, result in found.items():
-        mass = result.metrics["xai/relevance_mass_accuracy/integrated_gradients"]
-        print(f"{name:8} {result.metrics['model/accuracy']:<10.2f} {mass:.2f}")
+    comparison = mlflow_xai.compare([result.run_id for result in found.values()])
+    cheat = mlflow.get_run(found["cheat"].run_id).info
+    mlflow.MlflowClient().log_text(cheat.run_id, comparison.html(), "comparison.html")
+    print(f"\n== The decision, with no masks given ==\n\n{comparison.decision}\n")
     uri = without_passwords(mlflow.get_tracking_uri())
-    opener = (
-        f"open {uri}"
-        if uri.startswith(("http", "databricks"))
-        else f"{_mlflow()} ui --backend-store-uri {shlex.quote(uri)}"
-    )
-    print(f"\nTo see the heatmaps and each run's xai/report.html:\n\n    {opener}\n")
+    if not uri.startswith("http"):
+        print(f"Start MLflow's UI:\n\n    {_mlflow()} ui --backend-store-uri {shlex.quote(uri)}\n")
+    address = uri.rstrip("/") if uri.startswith("http") else "http://127.0.0.1:5000"
+    print("Each run's description has its findings, and a link to its report. The runs are at:\n")
+    print(f"    {address}/{ui.runs_table(cheat.experiment_id, _COLUMNS)}\n")
 
 
 def _mlflow() -> str:

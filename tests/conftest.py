@@ -104,3 +104,19 @@ def server_url(empty_database, tmp_path_factory):
 @pytest.fixture
 def server(server_url, monkeypatch):
     yield from _tracking_at(server_url, monkeypatch)
+
+
+@pytest.fixture
+def page():
+    """A tab of Chromium that reaches nothing but this machine."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("There is no Chromium.")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    quiet += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=browser, args=quiet).new_page()
+        page.set_viewport_size({"width": 2400, "height": 950})
+        page.set_default_timeout(60_000)
+        page.route("**/assistant/**", lambda route: route.abort())  # MLflow's UI would look for a language model
+        yield page

@@ -118,10 +118,14 @@ def test_the_projects_evaluate_entry_point_logs_into_the_projects_run(table, pro
     assert store.get_run(run_id).data.metrics == mlflow_xai.load(run_id).metrics != {}
 
 
-def test_in_the_demo_accuracy_prefers_the_cheat_and_localisation_exposes_it(store, project):
+def test_in_the_demo_accuracy_prefers_the_cheat_and_the_search_exposes_it(store, project, capfd):
     project("main")
-    runs = mlflow.search_runs().set_index("tags.mlflow.runName")
-    accuracy, mass = runs["metrics.model/accuracy"], runs["metrics.xai/relevance_mass_accuracy/integrated_gradients"]
+    runs, ending = mlflow.search_runs().set_index("tags.mlflow.runName"), capfd.readouterr().out.split("== The")[-1]
+    accuracy = runs["metrics.model/accuracy"]
     assert accuracy["cheat"] > accuracy["honest"] > 0.8
-    assert mass["cheat"] < 0.2 < 0.8 < mass["honest"]
+    honest, cheat = (mlflow_xai.load(runs.loc[name, "run_id"]) for name in ("honest", "cheat"))
+    assert "masks" not in cheat.run.data.parts
+    assert cheat.findings.iloc[0][["topic", "level"]].tolist() == ["shortcut", "problem"]
+    assert honest.findings.query("topic == 'shortcut' and level == 'problem'").empty
+    assert "Keep “honest”" in ending and "viewStateShareKey" in ending
     assert 0 < runs.loc["diabetes-fairness", "metrics.fairness/sex/disparate_impact"] <= 1

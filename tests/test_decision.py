@@ -12,6 +12,7 @@ from mlflow_xai.cli import main
 from mlflow_xai.comparison import Comparison
 from mlflow_xai.gate import regressions
 from tests import zoo
+from tests.analyses import test_shortcuts as planted
 
 ROWS = np.arange(1200)
 TRUTH, GROUPS, LUCK = ROWS % 2 == 1, np.array(["f", "m"])[ROWS // 2 % 2], np.random.default_rng(0).random(1200)
@@ -106,3 +107,28 @@ def test_the_command_writes_markdown_in_which_names_stay_text(store, tmp_path):
     assert text.startswith("### Keep “") and name in html.unescape(text)
     assert not [mark for mark in ("[a]", "<i>", "@ann") if mark in text]
     assert {line.count("|") for line in text.splitlines() if line.startswith("|")} == {6}
+
+
+def test_a_mark_is_a_clear_new_problem_even_where_a_small_object_turned_as_many_decisions():
+    images = planted.small_objects()
+    images[planted.LABELS == 1, :, 24:30, 3:9] = planted.LOGO
+    honest, cheat = (planted.search(model, images) for model in (planted.OBJECT_READER, planted.logo_reader()))
+    comparison = compared(honest=honest, cheat=cheat)
+    assert opening(comparison).startswith("Keep “honest”: “cheat” has a new problem, a shortcut.")
+    assert comparison.worse["key"].tolist() == ["xai/headline/problems"]
+    assert regressions(compared(a=cheat, b=cheat), ["*"]) == []
+
+
+def test_every_key_of_images_has_a_verdict_unless_it_is_a_controls():
+    images = planted.small_objects()
+    images[planted.LABELS == 1, :, 24:30, 3:9] = planted.LOGO
+    options = {"metrics": ["shortcut", "localisation", "faithfulness_correlation"], "max_samples": 16, "heatmaps": 0}
+    honest, cheat = (
+        planted.search(model, images, planted.centre(), explainers="input_x_gradient", **options)
+        for model in (planted.OBJECT_READER, planted.logo_reader())
+    )
+    verdicts = compared(honest=honest, cheat=cheat).table.set_index("key")["verdict"]
+    assert all(key.endswith(("/random", "/edges", "/centre")) for key in verdicts.index[verdicts == ""])
+    worse = ["headline/problems", "headline/shortcut", "headline/localisation", "object/follows_object"]
+    assert {verdicts[f"xai/{name}"] for name in [*worse, "object/follows_background"]} == {"worse"}
+    assert compared(cheat=cheat, honest=honest).table.set_index("key")["verdict"]["xai/headline/shortcut"] == "better"

@@ -8,8 +8,8 @@ import numpy as np
 
 from mlflow_xai.core.errors import Need, Skip
 from mlflow_xai.core.findings import MODEL, Finding, Level, rows_to_settle
-from mlflow_xai.core.results import Analysis, Results, Section
-from mlflow_xai.core.statistics import ALPHA, mean_of
+from mlflow_xai.core.results import Analysis, Measure, Results, Section
+from mlflow_xai.core.statistics import ALPHA, mean_of, wilson
 from mlflow_xai.core.wording import percent
 
 if TYPE_CHECKING:
@@ -99,6 +99,20 @@ class ObjectTest(Analysis):
             if found
             else {}
         )
+
+    def measures(self, results: Results) -> dict[str, Measure]:
+        """The pairs of one object are alike, so the intervals count objects."""
+        objects = self.exchanges.objects if self.exchanges else 0
+        return {
+            name: Measure(
+                "following the object",
+                "higher" if name.endswith("_object") else "lower",
+                share,
+                *wilson(share, objects),
+            )
+            for name, share in self.metrics(results).items()
+            if share is not None
+        }
 
     def findings(self, results: Results) -> Iterator[Finding]:
         found, data = self.exchanges, results.run.data

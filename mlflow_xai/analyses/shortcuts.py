@@ -8,7 +8,7 @@ import numpy as np
 
 from mlflow_xai.core.errors import Need, Skip
 from mlflow_xai.core.findings import LEVELS, MODEL, Finding, Level, rows_to_settle
-from mlflow_xai.core.results import Analysis, Results, Row, Section
+from mlflow_xai.core.results import Analysis, Measure, Results, Row, Section
 from mlflow_xai.core.statistics import wilson
 from mlflow_xai.core.wording import percent
 
@@ -135,6 +135,25 @@ class Shortcuts(Analysis):
     def metrics(self, results: Results) -> dict[str, float | None]:
         rates = [shortcut.flip_rate for shortcut in self.windows if not shortcut.on_object]
         return {"xai/headline/shortcut": max(rates, default=None)}
+
+    def measures(self, results: Results) -> dict[str, Measure]:
+        """A small true object turns decisions too, so a problem is judged by the windows that cannot be one."""
+        if not self.windows:
+            return {}
+        suspects = [found for found in self.windows if not found.on_object]
+        marks = [found for found in suspects if found.level == "problem" or found.flip_rate < _MATTERS or found.copies]
+
+        def strongest(about: str, windows: list[Shortcut]) -> Measure:
+            rate, rows = max(((found.flip_rate, found.rows) for found in windows), default=(0, self.windows[0].rows))
+            return Measure(about, "lower", rate, *wilson(rate, rows))
+
+        return {
+            "xai/headline/shortcut": strongest("withstanding pasted windows", suspects),
+            "marks": strongest("", marks),
+        }
+
+    def deciding(self, finding: Finding) -> list[str]:
+        return ["marks"]
 
     def findings(self, results: Results) -> Iterator[Finding]:
         if not self.windows:

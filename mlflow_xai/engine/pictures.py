@@ -47,7 +47,9 @@ def roles_of(
 ) -> dict[int, str]:
     """Row to "worst", "best" or "typical". Typical ones come in the seed's order, so runs share most of them."""
     drawable = np.isin(rows, list(kept))
-    worst, best = (rows[drawable][places].tolist() for places in extremes(gains[drawable], heatmaps))
+    worst, best = (
+        rows[drawable][places].tolist() for places in extremes(gains[drawable], min(heatmaps, len(rows) // 2 * 3))
+    )
     chosen = dict.fromkeys(worst, "worst") | {row: "best" for row in best if row not in worst}
     spare = [row for row in shown.tolist() if row in kept and row not in chosen]
     return chosen | dict.fromkeys(spare[: heatmaps - len(chosen)], "typical")

@@ -15,6 +15,7 @@ from typing import Any
 import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import DatasetInput, LoggedModelInput, Metric, RunTag
+from mlflow.environment_variables import MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR
 from mlflow.exceptions import MlflowException
 from mlflow.models.evaluation.artifacts import ImageEvaluationArtifact, JsonEvaluationArtifact, TextEvaluationArtifact
 
@@ -195,7 +196,7 @@ def load(run_id: str, metric_prefix: str | None, step: int | None) -> Results:
         listed = "; ".join(f"metric_prefix={e['metric_prefix']!r}, step={e['step']}" for e in held.values())
         raise InputError(f"The run {run_id} holds no such xai evaluation. It holds: {listed or 'none'}.")
     folder = max(fitting, key=lambda folder: held.get(folder, {}).get("time", 0))
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory() as temporary, store.by_default(MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR, False):
 
         def fetch(name: str) -> Path:
             with reading():

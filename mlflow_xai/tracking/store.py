@@ -4,8 +4,9 @@ import os
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import mlflow
@@ -17,12 +18,19 @@ from mlflow_xai.core.errors import InputError, first_line
 
 
 @contextmanager
+def by_default(variable: Any, value: object) -> Iterator[None]:
+    """Sets one of MLflow's environment variables for a while, unless the user has set it."""
+    with ExitStack() as stack:
+        if not variable.is_set():
+            variable.set(value)
+            stack.callback(variable.unset)
+        yield
+
+
+@contextmanager
 def refusing(problem: str, remedy: str, patient: bool = False) -> Iterator[None]:
     """Surrounds calls to MLflow. Unless it is patient, a server that is down costs seconds, and not four minutes."""
-    with ExitStack() as stack:
-        if not patient and not MLFLOW_HTTP_REQUEST_MAX_RETRIES.is_set():
-            MLFLOW_HTTP_REQUEST_MAX_RETRIES.set(3)
-            stack.callback(MLFLOW_HTTP_REQUEST_MAX_RETRIES.unset)
+    with nullcontext() if patient else by_default(MLFLOW_HTTP_REQUEST_MAX_RETRIES, 3):
         try:
             yield
         except InputError:

@@ -1,10 +1,8 @@
 """Against a real tracking server with proxied artifacts, and in its UI."""
 
 import os
-import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import mlflow
@@ -12,11 +10,9 @@ import numpy as np
 import pytest
 
 import mlflow_xai
+from mlflow_xai.tracking import ui
 from tests import zoo
 
-BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 KEY = "xai/relevance_mass_accuracy/saliency"
 
 
@@ -46,24 +42,10 @@ def test_four_evaluations_of_an_alias_at_once_lose_nothing_and_mix_nothing(serve
         assert len(stored.pictures) == 3
 
 
-@pytest.fixture
-def page():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not BROWSER:
-        pytest.skip("There is no Chromium.")
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=BROWSER, args=QUIET).new_page(
-            viewport={"width": 2400, "height": 950}
-        )
-        page.set_default_timeout(60_000)
-        page.route("**/assistant/**", lambda route: route.abort())  # it would look for a language model
-        yield page
-
-
 def test_mlflows_ui_shows_the_metrics_the_table_the_heatmaps_and_the_report(server, server_url, page):
     runs = []
     for seed in range(2):
-        with mlflow.start_run() as run:
+        with mlflow.start_run(description="My own words.") as run:
             example = zoo.normal(2, 3, 12, 12)
             model = mlflow.pytorch.log_model(zoo.cnn(seed=seed), name="cnn", input_example=example, pip_requirements=[])
             config = {"explainers": ["saliency"], "metrics": ["localisation"], "heatmaps": 1}
@@ -81,24 +63,11 @@ def test_mlflows_ui_shows_the_metrics_the_table_the_heatmaps_and_the_report(serv
             page.wait_for_timeout(2000)
             page.screenshot(path=Path(folder, f"{name}.png"))
 
-    def column():
-        from playwright.sync_api import TimeoutError
-
-        page.get_by_role("link", name=run.info.run_name).first.wait_for()
-        # The menu closes when a panel that loads late takes the focus, so it may need opening again.
-        for _ in range(10):
-            with suppress(TimeoutError):
-                page.keyboard.press("Escape")
-                page.get_by_role("button", name="Columns").click(timeout=5000)
-                page.get_by_placeholder("Search columns").fill(KEY, timeout=5000)
-                page.get_by_role("dialog").get_by_text(KEY).click(timeout=5000)
-                break
-        page.keyboard.press("Escape")
-        return page.get_by_role("gridcell").filter(has_text=f"{server.get_run(runs[1]).data.metrics[KEY]:.6f}"[:5])
-
     artifacts = f"{experiment}/runs/{runs[1]}/artifacts/xai"
     heatmap = next(iter(mlflow_xai.load(runs[1]).pictures))
-    shows("columns", f"{experiment}/runs", column)
+    value = f"{server.get_run(runs[1]).data.metrics[KEY]:.6f}"[:5]
+    table = ui.runs_table(run.info.experiment_id, [KEY]).removeprefix("#/")
+    shows("columns", table, lambda: page.get_by_role("gridcell").filter(has_text=value))
     shows("charts", f"{experiment}/runs/{runs[1]}/model-metrics", lambda: page.get_by_text("xai/pointing_game"))
     shows(
         "comparison",
@@ -112,13 +81,13 @@ def test_mlflows_ui_shows_the_metrics_the_table_the_heatmaps_and_the_report(serv
         f"{artifacts}/heatmaps/{heatmap}",
         lambda: page.get_by_role("img", name=heatmap),
     )
-    shows(
-        "report",
-        f"{artifacts}/report.html",
-        lambda: page.frame_locator("iframe").get_by_text("How good are the explanations?"),
-    )
-
-    page.set_viewport_size({"width": 380, "height": 700})
-    page.goto("about:blank")
-    page.set_content(mlflow.artifacts.load_text(f"runs:/{runs[1]}/xai/report.html"))
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    shows("run", f"{experiment}/runs/{runs[1]}", lambda: page.get_by_text("My own words."))
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(f"{server_url}/{page.get_by_role('link', name='Open the report').get_attribute('href')}")
+    report = page.frame_locator("iframe")
+    assert report.get_by_role("heading", level=1).inner_text() == run.info.run_name
+    assert model.model_id in report.locator("dl").inner_text()
+    report.get_by_role("link", name="Find a sample").click()
+    assert report.locator("#samples").evaluate("it => it.getBoundingClientRect().top < innerHeight")
+    report.get_by_role("searchbox").fill("7")
+    assert report.locator("#sample-scores tbody tr:visible").count() == 1
