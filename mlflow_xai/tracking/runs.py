@@ -57,7 +57,7 @@ def use_experiment(name: str | None) -> None:
     run_id = os.environ.get("MLFLOW_RUN_ID")
     if name and not run_id:
         with store.using(writing=True):
-            ui.open_on_runs(mlflow.set_experiment(name))
+            mlflow.set_experiment(name)
     store.check(run_id)
 
 

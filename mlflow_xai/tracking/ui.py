@@ -37,12 +37,7 @@ def description(run: Any, results: Results, folder: str) -> dict[str, str]:
 def runs_table(experiment_id: str, keys: Sequence[str]) -> str:
     """Saves a view of the runs table with these metrics as its columns, and returns its path in the UI."""
     columns = [f"metrics.`{name}`" for name in keys]
-    view = {"selectedColumns": columns, "columnWidths": dict.fromkeys(columns, 240)}
+    view = {"selectedColumns": columns, "columnOrder": columns, "columnWidths": dict.fromkeys(columns, 175)}
     MlflowClient().set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
+    # Without `workflowType`, a new browser opens the pages for language models.
     return f"#/experiments/{experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
-
-
-def open_on_runs(experiment: Any) -> None:
-    """An experiment of no stated kind opens on its traces."""
-    if (kind := "mlflow.experimentKind") not in experiment.tags:
-        MlflowClient().set_experiment_tag(experiment.experiment_id, kind, "custom_model_development")
