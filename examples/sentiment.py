@@ -30,7 +30,7 @@ with mlflow.start_run(run_name="sentiment"):
     fitting.evaluate(
         logged.model_uri,
         mlflow_xai.dataset(reviews["sentence"], reviews["label"].map({0: "NEGATIVE", 1: "POSITIVE"})),
-        explainers=["integrated_gradients", "input_x_gradient", "occlusion"],
+        explainers=["attnlrp", "integrated_gradients", "occlusion"],
         metrics=["pixel_flipping", "comprehensiveness", "sufficiency", "completeness"],
         max_samples=given.samples,
     )

@@ -62,6 +62,18 @@ def test_sentiment(example, shared):
     assert found["xai/pixel_flipping_gain/integrated_gradients"] > 0
 
 
+def test_segmenter(example, shared):
+    found = example("segmenter.py", shared / "pets", "--samples", 3)["segmenter"].data.metrics
+    assert found["xai/relevance_mass_accuracy/saliency"] > found["xai/relevance_mass_accuracy/random"]
+
+
+def test_detector(example, shared):
+    pytest.importorskip("timm")
+    found = example("detector.py", shared / "pets", "--samples", 2)["detector"].data.metrics
+    assert found["model/accuracy"] == 1
+    assert {"xai/pointing_game/attnlrp", "xai/pointing_game/gradcam"} <= found.keys()
+
+
 def test_during_training(example, shared, store, capsys):
     run = example("during_training.py", shared / "adult" / "adult.data")["during-training"]
     assert [entry.step for entry in store.get_metric_history(run.info.run_id, "fairness/sex/disparate_impact")] == [

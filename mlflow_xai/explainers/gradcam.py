@@ -22,7 +22,7 @@ def _activations_and_gradients(request: Request, layer: str | None) -> tuple[Ten
     with torch.enable_grad(), hooked:
         logits, catcher = network.one_pass(
             model.arguments(request.leaf, request.features),
-            lambda: MapCatcher(layer, max(rows, network.convention.fewest_rows)),
+            lambda: MapCatcher(layer, max(rows, network.convention.fewest_rows), grid),
         )
         total = network.head.scores(logits).gather(1, request.target[:, None]).sum()
     maps = [

@@ -12,7 +12,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from mlflow_xai.predictors.pytorch.calls import Interceptor, layer_output, tensors_in
 from mlflow_xai.predictors.pytorch.roles import FUSED_ATTENTION
 
-_MOST_OTHER_TOKENS = 16
 _MOVES_AXES = ("permute", "transpose", "movedim", "moveaxis", "swapaxes")
 _RESIZES = ("pool", "upsample", "interpolate", "pad")
 
@@ -46,7 +45,7 @@ class FeatureMap(NamedTuple):
                 return sides
             while math.prod(sides) > tokens:  # neighbours have been merged, as in Swin
                 sides = tuple(-(-side // 2) for side in sides)
-            return sides if tokens - math.prod(sides) <= _MOST_OTHER_TOKENS else None
+            return sides if tokens - math.prod(sides) <= 1 else None
         height = math.isqrt(tokens * grid[0] // grid[1])
         sides = height, height * grid[1] // grid[0]
         return sides if _proportional(sides, grid) else None
@@ -62,9 +61,9 @@ class MapCatcher(Interceptor):
     After attention there are two: the normalised input of the last attention, and the last normalisation after it.
     """
 
-    def __init__(self, layer: str | None, rows: int) -> None:
+    def __init__(self, layer: str | None, rows: int, grid: tuple[int, ...]) -> None:
         super().__init__()
-        self.layer, self.rows = layer, rows
+        self.layer, self.rows, self.grid = layer, rows, grid
         self.found: FeatureMap | None = None
         self.later: FeatureMap | None = None
         self._channel_axes: dict[int, tuple[Tensor, int]] = {}
@@ -93,9 +92,9 @@ class MapCatcher(Interceptor):
         if self.layer is None:
             if name in FUSED_ATTENTION or (name == "softmax" and first.ndim == 4 and axis is None):
                 self.found, self.later, self._attended = self._normalised or self.found, None, True
-            elif name in ("layer_norm", "rms_norm") and len(first) == self.rows:
-                self._normalised = self._caught(first)
-                self.later = self._normalised if self._attended else None
+            elif name in ("layer_norm", "rms_norm") and (caught := self._caught(first)):
+                if caught.on_grid(first.detach(), self.grid) is not None:  # a detector's queries lie on none
+                    self._normalised, self.later = caught, caught if self._attended else None
             if axis is not None and not name.startswith("adaptive") and first[0].numel() > first.shape[axis]:
                 self.found, self.later = self._caught(first), None
         return result

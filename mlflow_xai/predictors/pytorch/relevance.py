@@ -38,7 +38,7 @@ _GRADIENT_IS_THE_RULE = _KEEP_THE_VALUES | {
     # Operations that pass an input on, or a multiple of it.
     "relu", "leaky_relu", "prelu_kernel", "abs", "max", "min", "amax", "amin", "maximum", "minimum", "topk", "sort",
     # The paper's rule for softmax is its Taylor expansion at the input.
-    "softmax", "safe_softmax",
+    "softmax", "safe_softmax", "log_softmax",
 }
 _ELEMENTWISE = _KEEP_THE_VALUES | {
     "add", "sub", "rsub", "neg", "mul", "div", "pow", "sqrt", "rsqrt", "reciprocal", "exp", "tanh", "sigmoid", "erf",
