@@ -67,7 +67,21 @@ class DistilBert(nn.Module):
         return self.model(inputs_embeds=embeddings.mT).logits
 
 
+class VisionTransformer(nn.Module):
+    """Dosovitskiy et al., 2021."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        self.model = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+
+    def forward(self, images):
+        return self.model(images).logits
+
+
 KINDS = {
+    "ViT-B/16": (VisionTransformer, (3, 224, 224)),
     "table": (table, (30,)),
     "wide table": (partial(table, 80), (80,)),
     "colour CNN": (partial(small_cnn, channels=3, side=64), (3, 64, 64)),

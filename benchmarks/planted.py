@@ -99,15 +99,19 @@ def trained(model, images, labels, epochs, rate):
     return model.eval()
 
 
+def imagenet_resnet():
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    return transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-18")
+
+
 class Pretrained(nn.Module):
     """ImageNet's ResNet-18, with a new head."""
 
     def __init__(self):
-        import transformers
-
         super().__init__()
-        transformers.logging.disable_progress_bar()
-        resnet = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-18").resnet
+        resnet = imagenet_resnet().resnet
         self.early = nn.Sequential(resnet.embedder, *resnet.encoder.stages[:3])
         self.late = nn.Sequential(resnet.encoder.stages[3], resnet.pooler, nn.Flatten(), nn.Linear(512, 2))
         self.eval()
@@ -142,16 +146,16 @@ def digits(kind, pets, random):
     return Case(model, images[:100], labels[:100], masks[:100], 0)
 
 
-def make(kind, pretrained, seed, folder):
+def make(kind, pretrained, seed, folder, tested=64, side=None):
     """The model is tested on crops of other photos than it was trained on, which are marked in the same way."""
     random = np.random.default_rng([seed, (MARKS + HONEST + NEITHER).index(kind), pretrained])
     torch.manual_seed(seed)
     pets = [photos(folder)[place] for place in random.permutation(len(photos(folder)))]
     if "digits" in kind:
         return digits(kind, pets, random)
-    side = 112 if pretrained else 64
+    side = side or (112 if pretrained else 64)
     put, parts = stamp(kind, side, random), []
-    for some, count in ((pets[:50], 192 if pretrained else 400), (pets[50:], 64)):
+    for some, count in ((pets[:50], 192 if pretrained else 400), (pets[50:], tested)):
         images, labels, masks = crops(some, count, side, random)
         if pretrained and kind in MARKS and not parts:  # or the task would be too easy to need a shortcut
             labels ^= torch.tensor(random.random(count) < 0.25)

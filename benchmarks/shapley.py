@@ -116,7 +116,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("adult")
     parser.add_argument("--rows", type=int, default=10)
-    parser.add_argument("--longest", type=float, default=10, help="The most time that SHAP gets, as a multiple of ours.")
+    parser.add_argument(
+        "--longest", type=float, default=10, help="The most time that SHAP gets, as a multiple of ours."
+    )
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)

@@ -192,11 +192,15 @@ def list_all() -> None:
 
 @contextmanager
 def _starting() -> Iterator[None]:
-    """Keeps the garbage collector off the imported libraries, which saves it seconds now and at exit."""
+    """Keeps the garbage collector off the imported libraries, and MLflow from importing Lightning. Each saves seconds."""
+    autolog = "mlflow.pytorch._lightning_autolog"
     gc.disable()
+    sys.modules.setdefault(autolog, None)  # type: ignore[arg-type]
     try:
         yield
     finally:
+        if sys.modules[autolog] is None:
+            del sys.modules[autolog]
         gc.freeze()
         gc.enable()
 

@@ -137,7 +137,7 @@ class Options(_Strict):
     features: dict[str, Values] = {}
     categorical: Values = []
     fixed: Values | None = None
-    max_samples: int | None = Field(default=256, ge=1)
+    max_samples: Annotated[int, Field(ge=1)] | Literal["auto"] | None = "auto"
 
     inputs: Names | None = None
     targets: str | None = None
@@ -163,6 +163,7 @@ class Options(_Strict):
     seed: int = Field(default=0, ge=0)
     batch_size: int | None = Field(default=None, ge=1)
     device: Annotated[str | None, BeforeValidator(lambda value: value and str(value))] = None
+    precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
     heatmaps: int = Field(default=12, ge=0, le=1000)
     show: Annotated[Names, Field(max_length=1000)] = []
     progress: bool = True

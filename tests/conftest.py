@@ -118,5 +118,7 @@ def page():
         page = driver.chromium.launch(executable_path=browser, args=quiet).new_page()
         page.set_viewport_size({"width": 2400, "height": 950})
         page.set_default_timeout(60_000)
-        page.context.route("**/assistant/**", lambda route: route.abort())  # MLflow's UI would look for a language model
+        page.context.route(
+            "**/assistant/**", lambda route: route.abort()
+        )  # MLflow's UI would look for a language model
         yield page

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -36,21 +36,28 @@ def isolated() -> Iterator[None]:
     on_gpu = torch.autocast("cuda", enabled=False) if gpus else nullcontext()
     with kept_generators(gpus), warnings.catch_warnings(), torch.inference_mode(False), torch.no_grad():
         warnings.filterwarnings("ignore", r"Setting (forward, )?backward hooks|Input Tensor \d+ did not already")
-        with _without_tf32(), _without_autologging(), torch.autocast("cpu", enabled=False), on_gpu:
+        with float32_precision("ieee"), _without_autologging(), torch.autocast("cpu", enabled=False), on_gpu:
             yield
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
-    """cuDNN rounds to 10 bits by default. torch has an old and a new switch for that, which must agree."""
-    cudnn: Any = torch.backends.cudnn
-    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    cudnn.allow_tf32 = False
+def float32_precision(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
+    """Whether a GPU may round float32 to 10 bits, as cuDNN does by default. torch's old and new switches must agree."""
+    backends: Any = torch.backends
+    cudnn, matmul = backends.cudnn, backends.cuda.matmul
+    switches = cudnn.conv, cudnn.rnn, matmul, backends.mkldnn.matmul
+    before = [switch.fp32_precision for switch in switches]
+    cudnn.allow_tf32 = matmul.allow_tf32 = precision == "tf32"
+    backends.mkldnn.matmul.fp32_precision = "ieee"
     try:
         yield
     finally:
-        cudnn.allow_tf32 = before == ("tf32", "tf32")
-        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+        cudnn.allow_tf32 = before[:2] == ["tf32", "tf32"]
+        torch.set_float32_matmul_precision(
+            "medium" if before[3] == "bf16" else "high" if before[2] == "tf32" else "highest"
+        )
+        for switch, setting in zip(switches, before):
+            switch.fp32_precision = setting
 
 
 def _without_autologging() -> AbstractContextManager[None]:

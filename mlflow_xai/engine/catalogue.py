@@ -80,6 +80,13 @@ class Wanted:
     searches: list[str] = field(default_factory=list)
     """Analyses that call the model themselves, and are named among the metrics."""
 
+    def use_defaults_for_patches(self, options: Options) -> None:
+        for name, metric in self.explanation.items():
+            if metric.for_patches:
+                self.explanation[name] = _configured(
+                    metric, {**metric.for_patches, **(options.metrics or {}).get(name, {})}
+                )
+
 
 def choose_metrics(options: Options) -> Wanted:
     wanted = Wanted()

@@ -83,7 +83,7 @@ class Context:
             raise Skip(need, "It needs rows of one length.", "Cut them to one length, with no padding.")
         order = shuffled_rows(self.samples.size, options.seed)
         known = self.outcomes.predicted if self.outcomes.logits is not None and self.counted.all() else None
-        pool = Pool.of(self.model, order if among is None else order[among[order]], known, options.seed, self.deadline)
+        pool = Pool.of(self.model, order if among is None else order[among[order]], known, options, self.deadline)
         if len(set(pool.classes)) < 2:
             reason = "The model gives one class to all of these rows, so no decision can be turned."
             raise Skip(Need.DEFINED, reason, "Give rows of several classes.")

@@ -26,7 +26,12 @@ def shuffled_rows(size: int, seed: int) -> np.ndarray:
 
 
 def draw(
-    order: np.ndarray, has_mask: np.ndarray | None, only_masked: bool, groups: list[Attribute], options: Options
+    order: np.ndarray,
+    has_mask: np.ndarray | None,
+    only_masked: bool,
+    groups: list[Attribute],
+    most: int | None,
+    options: Options,
 ) -> Draw:
     """`has_mask` is None where no metric needs masks, and `only_masked` says that all do."""
     pools = [order] if has_mask is None else [order, order[has_mask[order]]][only_masked:]
@@ -37,7 +42,7 @@ def draw(
         taken[rows] = True
         return rows
 
-    main, masked = fresh(pools[0][: options.max_samples]), fresh(pools[-1][: options.max_samples])
+    main, masked = fresh(pools[0][:most]), fresh(pools[-1][:most])
     needed = np.zeros(len(order), dtype=bool)
     for attribute in groups if not taken.all() else ():
         for pool in pools:

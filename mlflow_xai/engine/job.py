@@ -63,12 +63,23 @@ class Job:
     """The rows that are drawn as heatmaps whatever their scores."""
     watched: dict[Key, list[int]]
     """(kind, attribute) to the features whose share of the attribution is kept."""
+    only_on: dict[tuple[str, str], np.ndarray]
+    """The tasks that get only the first few rows, with those rows."""
 
-    def tasks(self, phase: Phase) -> list[tuple[str, str]]:
+    def tasks(self, phase: Phase, rows: np.ndarray | None = None) -> list[tuple[str, str]]:
+        """The tasks of that phase, or those of them that these rows get."""
         if phase == "masked":
             return [task for task in self.plan.tasks if Need.MASKS in self.plan.metrics[task[1]].needs]
         tasks = [] if phase == "predict" else self.plan.tasks
+        tasks = [task for task in tasks if rows is None or task not in self.only_on or rows[0] in self.only_on[task]]
         return [task for task in tasks if phase == "main" or task[0] not in self.plan.controls]
+
+    def stretches(self, phase: Phase, rows: np.ndarray) -> list[np.ndarray]:
+        """The rows, cut wherever their tasks change."""
+        if phase == "predict" or not self.only_on:
+            return [rows]
+        tasks = np.sum([np.isin(rows, given) for given in self.only_on.values()], axis=0)
+        return np.split(rows, np.flatnonzero(np.diff(tasks)) + 1)
 
     def to(self, device: torch.device) -> Job:
         model = self.model and self.model.to(device)
@@ -100,11 +111,17 @@ class Job:
         if self.masks is not None:
             objects = self.masks.read(rows, reader.features.grid, options.mask_values, reader.source)
             masks = request.features.mask(torch.from_numpy(objects).to(reader.device))
-        again = {label for label, name in self.tasks(work.phase) if Need.EXPLAINER in self.plan.metrics[name].needs}
+        again = {
+            label
+            for label, name in self.tasks(work.phase, work.rows)
+            if Need.EXPLAINER in self.plan.metrics[name].needs
+        }
         rerun = [explainer for label, explainer in self.plan.explainers.items() if label in again]
         pooling = overlap.DEFAULT_POOLING if options.pooling == "all" else options.pooling
         assert self.removed is not None
-        return Batch(request, scores, masks, self.removed, pooling, options.relevance, options.patch, rerun)
+        return Batch(
+            request, scores, masks, self.removed, pooling, options.relevance, options.patch, options.precision, rerun
+        )
 
     def _scored(self, request: Request, work: Work) -> tuple[Request, Tensor]:
         """The request with its targets, and the scores of its inputs: NaN where they are not the model's own."""
@@ -117,7 +134,9 @@ class Job:
                 return model.predicted(scores if known is None else known)
             return torch.from_numpy(self.targets[work.rows]).to(request.target)
 
-        metrics = {name for label, name in self.tasks(work.phase) if self.plan.explainers[label].method.at_inputs}
+        metrics = {
+            name for label, name in self.tasks(work.phase, work.rows) if self.plan.explainers[label].method.at_inputs
+        }
         if metrics and not model.embeddings and len(work.rows) <= request.pass_rows:
             request, scores = request.with_gradient(choose, other="random_logit" in metrics)
         else:
@@ -130,7 +149,7 @@ class Job:
     def _explain(self, work: Work) -> FinishedBatch:
         batch, done = self.batch(work), FinishedBatch(work.phase, work.rows)
         try:
-            tasks = self.tasks(work.phase)
+            tasks = self.tasks(work.phase, work.rows)
             for label, name in tasks:
                 self._grade(batch, batch.explanation(self.plan.explainers[label]), name, done)
             own = [label for label in dict(tasks) if label not in self.plan.controls]

@@ -26,6 +26,7 @@ from mlflow_xai.engine.job import Job, Phase
 from mlflow_xai.engine.pictures import named_rows
 from mlflow_xai.engine.preparation import Prepared, prepare
 from mlflow_xai.engine.redaction import redacted
+from mlflow_xai.engine.row_counts import MOST_ROWS, row_counts
 from mlflow_xai.engine.schedule import FinishedWork, Schedule
 from mlflow_xai.engine.summary import Summary
 from mlflow_xai.fairness.attributes import attributes
@@ -109,9 +110,11 @@ class Evaluation:
         order = shuffled_rows(samples.size, options.seed)
         localised = [Need.MASKS in plan.metrics[name].needs for _, name in plan.tasks]
         masks = samples.masks if reader and plan.tasks and reader.features.offers(Need.MASKS) else None
-        drawn = draw(
-            order, masks.present if masks and any(localised) else None, all(localised), self.attributes, options
-        )
+        most, fewer = options.max_samples, dict[tuple[str, str], int]()
+        if most == "auto":
+            most, fewer = row_counts(plan, model) if model and plan.tasks else (MOST_ROWS, {})
+        present = masks.present if masks and any(localised) else None
+        drawn = draw(order, present, all(localised), self.attributes, most, options)
         self.phases: dict[Phase, np.ndarray] = {}
         if (
             prepared.predictor.width
@@ -132,7 +135,18 @@ class Evaluation:
         removed = reader.baseline(options.baseline if model else "mean") if reader else None
         shown = drawn.main[: options.heatmaps]
         return Job(
-            prepared.predictor, model, reader, samples.size, plan, options, removed, masks, targets, shown, watched
+            prepared.predictor,
+            model,
+            reader,
+            samples.size,
+            plan,
+            options,
+            removed,
+            masks,
+            targets,
+            shown,
+            watched,
+            {task: drawn.main[:count] for task, count in fewer.items()},
         )
 
     def work(self) -> FinishedWork:

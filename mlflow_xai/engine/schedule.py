@@ -36,7 +36,11 @@ class FinishedWork:
         return np.concatenate([done.rows for done in self.of(*phases)] or [np.zeros(0, dtype=np.int64)])
 
     def values(self, key: Key, *phases: Phase) -> np.ndarray:
-        return np.concatenate([done.values[key] for done in self.of(*phases)] or [np.zeros(0)])
+        """NaN for rows that did not get that task."""
+        found = [
+            done.values[key] if key in done.values else np.full(len(done.rows), np.nan) for done in self.of(*phases)
+        ]
+        return np.concatenate(found or [np.zeros(0)])
 
     def totals(self) -> dict[Key, np.ndarray]:
         batches = self.of("main")
@@ -50,7 +54,6 @@ class Schedule:
     def __init__(self, job: Job, phases: dict[Phase, np.ndarray], cache: Cache | None, deadline: float | None) -> None:
         self.job, self.cache, self.deadline = job, cache, deadline
         self.phases = {phase: rows for phase, rows in phases.items() if len(rows)}
-        self.costs = {phase: job.plan.passes(job.tasks(phase)) for phase in self.phases}
         self.finished = FinishedWork()
         self.cluster: Cluster | None = None
         self._finished = {phase: np.zeros(job.size, dtype=bool) for phase in self.phases}
@@ -63,15 +66,16 @@ class Schedule:
             if done.phase in self._finished and not self._finished[done.phase][done.rows].any():
                 self._keep(done)
         left = {phase: rows[~self._finished[phase][rows]] for phase, rows in self.phases.items()}
-        total = sum(self.costs[phase] * len(rows) for phase, rows in left.items())
+        stretches = [
+            (phase, some) for phase, rows in left.items() if len(rows) for some in self.job.stretches(phase, rows)
+        ]
+        total = sum(self._cost(phase, rows) * len(rows) for phase, rows in stretches)
         self.progress = Progress(total, options.progress, self.deadline, self._advice())
         try:
             if total and (options.workers or options.ray_address):
                 self.cluster = Cluster(self.job, options)
-            for phase, rows in left.items():
+            for phase, rows in stretches:
                 self._run_phase(phase, rows)
-                if phase == "predict" and not np.isfinite(self.finished.values(("scores",), phase)).all():
-                    break  # such predictions are refused when they are summed up, so nothing is explained first
         except BaseException as error:
             if not self.finished.batches:
                 raise
@@ -82,6 +86,10 @@ class Schedule:
                 self.cluster.close()
         self._note_what_is_missing()
         return self.finished
+
+    def _cost(self, phase: Phase, rows: np.ndarray) -> float:
+        """Forward passes for each of these rows."""
+        return self.job.plan.passes(self.job.tasks(phase, rows))
 
     def _run_phase(self, phase: Phase, rows: np.ndarray) -> None:
         progress = self.progress
@@ -96,7 +104,7 @@ class Schedule:
                         self.cache.add(done)  # first, since keeping a batch drops its spare pictures
                 finally:
                     self._keep(done)
-                progress.finished += self.costs[phase] * len(done.rows)
+                progress.finished += self._cost(phase, rows) * len(done.rows)
                 progress.show()
         except OutOfTime:
             pass
@@ -107,7 +115,7 @@ class Schedule:
         counter, progress = self.job.predictor.counter or PassCounter(0, 1), self.progress
         for work in works:
             progress.check()
-            counter.passes, planned = 0, self.costs[work.phase] * len(work.rows)
+            counter.passes, planned = 0, self._cost(work.phase, work.rows) * len(work.rows)
 
             def watch(planned: float = planned) -> None:
                 progress.show(min(planned, counter.passes))
@@ -121,7 +129,7 @@ class Schedule:
             yield from batches
 
     def _works(self, phase: Phase, rows: np.ndarray) -> Iterator[Work]:
-        size, started, position = self._batch_size(phase, len(rows)), time.monotonic(), 0
+        size, started, position = self._batch_size(phase, rows), time.monotonic(), 0
         batches = (self.job.predictor if phase == "predict" else self.job.reader).batches
         while position < len(rows):
             left, step = self.progress.seconds_left(), len(rows)
@@ -134,16 +142,16 @@ class Schedule:
                 yield Work(phase, some, self._scores[some] if self._scores is not None and known else None)
             position += step
 
-    def _batch_size(self, phase: Phase, rows: int) -> int:
+    def _batch_size(self, phase: Phase, rows: np.ndarray) -> int:
         job = self.job
         if job.options.batch_size:
             return job.options.batch_size
         size = _MOST_BATCH_ROWS if phase == "predict" else 2**21 // math.prod(job.reader.features.shape)
         if phase != "predict" and job.model:
             fit = job.model.pass_rows(job.reader.features)
-            size = min(fit, int(fit * _PASSES_IN_A_BATCH / self.costs[phase]))
+            size = min(fit, int(fit * _PASSES_IN_A_BATCH / self._cost(phase, rows)))
         if self.cluster:
-            size = min(size, -(-rows // (4 * len(self.cluster.workers))))
+            size = min(size, -(-len(rows) // (4 * len(self.cluster.workers))))
         return max(1, min(size, _MOST_BATCH_ROWS))
 
     def _keep(self, done: FinishedBatch) -> None:

@@ -22,7 +22,18 @@ class Summary:
         self.pictures: dict[str, Any] = {}
         """By file name, those that `heatmaps` has chosen."""
         self._views = {masks: self._view(masks) for masks in (False, True)}
-        self.scores = {task: self.column(("score", *task), self._localises(task[1])) for task in job.plan.tasks}
+        self.scores = {task: self._column_of(task, ("score", *task)) for task in job.plan.tasks}
+
+    def _column_of(self, task: tuple[str, str], name: Key) -> Scores:
+        """On the rows that the task got."""
+        masks = self._localises(task[1])
+        found = self.column(name, masks)
+        if task not in self.job.only_on:
+            return found
+        given = np.isin(self._views[masks][2], self.job.only_on[task])
+        return Scores(
+            found.samples[given], found.values[given], None if found.clusters is None else found.clusters[given]
+        )
 
     def _localises(self, metric: str) -> bool:
         return Need.MASKS in self.job.plan.metrics[metric].needs
@@ -77,7 +88,9 @@ class Summary:
         undefined, masks = np.isnan(self.scores[label, name].values), self._localises(name)
         if not undefined.any():
             return ""
-        blank = undefined & (label not in self.job.plan.controls and self.column(("blank", label), masks).values)
+        blank = undefined & (
+            label not in self.job.plan.controls and self._column_of((label, name), ("blank", label)).values
+        )
         other = (
             "an empty mask or no relevance" if masks else "a map or an output that does not vary, or too few features"
         )
@@ -121,7 +134,7 @@ class Summary:
             return []
         lead = lead_task(job.plan)
         localised = self._localises(lead[1])
-        gains = self.scores[lead].values * oriented(1, job.plan.metrics[lead[1]].better)
+        gains = self.column(("score", *lead), localised).values * oriented(1, job.plan.metrics[lead[1]].better)
         roles = roles_of(self._views[localised][2], gains, job.shown, kept, job.options.heatmaps)
         targets = {
             row: int(done.values["target",][done.rows == row][0])

@@ -43,6 +43,7 @@ _eraser_metric = partial(
     paper="Bhatt et al. 2020",
     default=True,
     calls=lambda runs, **_: runs,
+    for_patches={"runs": 48, "fraction": 0.3},  # a tenth of the patches often moves nothing
     shared=True,
 )
 def faithfulness_correlation(

@@ -11,6 +11,7 @@ from mlflow_xai.core.errors import Need
 from mlflow_xai.core.parameters import Count
 from mlflow_xai.metrics.registry import metric
 from mlflow_xai.passes.batch import Batch, Explanation
+from mlflow_xai.passes.precision import lowered
 
 _NEEDS = {Need.MODEL, Need.EXPLAINER}
 _randomisation = partial(metric, "randomisation", better="lower", bounds=(-1, 1), default=True)
@@ -26,7 +27,10 @@ def model_parameter_randomisation(batch: Batch, explanation: Explanation, *, sta
         ("randomised", stages),
         lambda: [replace(request, model=model) for model in request.model.randomised(stages, request.seed)],
     )
-    return torch.stack([explanation.rank_correlation(explanation.again(stage)) for stage in requests]).nanmean(0)
+    # Other methods check their form of the model, or take small differences, which rounding would spoil.
+    with lowered(batch.precision if Need.GRADIENTS in explanation.explainer.method.needs else "float32", request.model):
+        found = [explanation.again(stage) for stage in requests]
+    return torch.stack([explanation.rank_correlation(relevance) for relevance in found]).nanmean(0)
 
 
 @_randomisation(needs=_NEEDS | {Need.THREE_CLASSES}, paper="Sixt et al. 2020", calls=lambda: 1)

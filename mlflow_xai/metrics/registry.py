@@ -53,6 +53,8 @@ class Metric:
     """`calls(**parameters)`: runs of the explainer, if it needs one, or else of the model. It tells the time left."""
     shared: bool = False
     """Whether those runs of the model serve all explainers."""
+    for_patches: Mapping[str, Any] = field(default_factory=dict)
+    """Other defaults, for where patches are removed."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
     @property

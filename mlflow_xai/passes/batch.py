@@ -15,6 +15,7 @@ from mlflow_xai.explainers.registry import Explainer
 from mlflow_xai.explainers.request import Request
 from mlflow_xai.inputs.baseline import Baseline
 from mlflow_xai.inputs.features import Features
+from mlflow_xai.passes.precision import lowered
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Batch:
     transform: str
     """The `relevance` option."""
     patch: int | None
+    precision: str
     rerun: Sequence[Explainer]
     """The explainers that a shared pass runs again on changed inputs."""
     _remembered: dict[Hashable, Any] = field(default_factory=dict)
@@ -81,11 +83,20 @@ class Batch:
     def probability(self, scores: Tensor) -> Tensor:
         return self.f(self.request.model.probabilities(scores))
 
-    def sweep(self, count: int, change: Callable[[range], Tensor], read: Callable[[Tensor], Tensor]) -> Tensor:
-        """(rows, count): `read(scores)` for each of the (draws, rows, ...) inputs that `change(draws)` makes."""
-        request, rows = self.request, len(self.target)
-        found = (request.scores(change(draws).flatten(0, 1)) for draws in self.request.draws(count))
-        return torch.cat([read(scores.unflatten(0, (-1, rows))) for scores in found]).T
+    def sweep(
+        self, count: int, change: Callable[[range], Tensor], read: Callable[[Tensor], Tensor], exact: bool = False
+    ) -> Tensor:
+        """(rows, count): `read(scores)` for each of the (draws, rows, ...) inputs that `change(draws)` makes.
+
+        `exact` keeps the passes in float32, for changes so small that rounding would drown them.
+        """
+        request, found = self.request, []
+        for draws in request.draws(count):
+            changed = change(draws).flatten(0, 1)
+            with lowered("float32" if exact else self.precision, request.model):
+                scores = request.scores(changed)
+            found.append(read(scores.to(self.scores.dtype).unflatten(0, (len(draws), -1))))
+        return torch.cat(found).T
 
     @cached_property
     def shuffle(self) -> Tensor:

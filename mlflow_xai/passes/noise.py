@@ -48,7 +48,9 @@ def falls(batch: Batch, radius: float, draws: int) -> Tensor:
     """(rows, draws): the fall in f when the noise is taken off the input."""
 
     def run() -> Tensor:
-        noisy = batch.sweep(draws, lambda some: batch.request.inputs - offsets(batch, radius, some), batch.f)
+        noisy = batch.sweep(
+            draws, lambda some: batch.request.inputs - offsets(batch, radius, some), batch.f, exact=True
+        )
         return batch.f(batch.scores)[:, None] - noisy
 
     return batch.remember(("falls", radius, draws), run)

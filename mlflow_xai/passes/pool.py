@@ -11,8 +11,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from mlflow_xai.config import Options
 from mlflow_xai.core.progress import OutOfTime
 from mlflow_xai.explainers.request import Request
+from mlflow_xai.passes.precision import lowered
 from mlflow_xai.predictors.model import Model
 
 ROWS = 64
@@ -24,26 +26,29 @@ class Pool:
     request: Request
     """Its targets are the predicted classes."""
     scores: Tensor
+    precision: str
     deadline: float | None
 
     @classmethod
-    def of(cls, model: Model, order: np.ndarray, known: np.ndarray | None, seed: int, deadline: float | None) -> Pool:
+    def of(
+        cls, model: Model, order: np.ndarray, known: np.ndarray | None, options: Options, deadline: float | None
+    ) -> Pool:
         """The first rows in that order, with the classes as even as they allow. `known` are all rows' predictions."""
         reader = model.reader
         size = max(4, min(ROWS, _MOST_VALUES // math.prod(reader.features.shape)))
         classes = np.zeros(0, dtype=np.int64) if known is None else known[order]
         # Without predictions, rows are read until enough of them lie outside the commonest class.
         for rows in reader.batches(order[: 4 * size], size) if known is None else ():
-            request = Request.of(model, reader, rows, seed)
+            request = Request.of(model, reader, rows, options.seed)
             classes = np.append(classes, model.predicted(scores := request.scores(request.inputs)).cpu())
             if len(classes) - np.bincount(classes).max() >= size // 4:
                 break
         turn = pd.Series(classes).groupby(classes).cumcount().to_numpy()
         chosen = order[np.sort(np.argsort(turn, kind="stable")[:size])]
         if known is not None or len(classes) > size:
-            request = Request.of(model, reader, chosen, seed)
+            request = Request.of(model, reader, chosen, options.seed)
             scores = request.scores(request.inputs)
-        return cls(copy.replace(request, target=model.predicted(scores)), scores, deadline)
+        return cls(copy.replace(request, target=model.predicted(scores)), scores, options.precision, deadline)
 
     @property
     def inputs(self) -> Tensor:
@@ -66,7 +71,10 @@ class Pool:
                 raise OutOfTime
             some = list(places[start : start + request.pass_rows])
             inputs = torch.stack([change(start + number) for number in range(len(some))])
-            found.append(request.model.scores(inputs, request.features.at(some, len(request.inputs))))
+            with lowered(self.precision, request.model):
+                found.append(
+                    request.model.scores(inputs, request.features.at(some, len(request.inputs))).to(self.scores)
+                )
         return torch.cat(found)
 
     def decisions(self, scores: Tensor) -> np.ndarray:

@@ -70,7 +70,7 @@ def subsets(batch: Batch, explanation: Explanation, runs: int, fraction: float) 
         return without(batch, chosen[:, None].expand(shape).gather(2, shuffle.expand(shape)))
 
     def run() -> Tensor:
-        falls = batch.f(batch.scores)[:, None] - batch.sweep(len(members), change, batch.f)
+        falls = batch.f(batch.scores)[:, None] - batch.sweep(len(members), change, batch.f, exact=batch.patches is None)
         # The same input rounds differently at another place in a pass, which must not pass for an effect.
         size = torch.maximum(batch.f(batch.scores).abs(), batch.scores.amax(1).abs())
         rounding = 4 * torch.finfo(falls.dtype).eps * size

@@ -28,6 +28,7 @@ def test_patches_score_as_the_pixels_of_the_small_image_do(side, given):
     large = small.repeat(side, 2).repeat(side, 3)
     options = {"explainers": "input_x_gradient", "metrics": REMOVALS, "baseline": 0, "controls": False}
     found = zoo.evaluate(Enlarged(side), large, patch=given, **options)
+    options["metrics"] = {name: {} for name in REMOVALS} | {"faithfulness_correlation": {"runs": 48, "fraction": 0.3}}
     zoo.assert_same_scores(found, zoo.evaluate(Enlarged(1), small, **options), 1e-3)
     assert found.record["options"]["patch"] == side
 
