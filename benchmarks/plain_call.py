@@ -68,7 +68,7 @@ def _advice(results):
 
 
 def advice(folder):
-    """Small networks stand in for large ones, and get ResNet-18's numbers of rows, so that the full run is affordable."""
+    """Small networks get ResNet-18's numbers of rows, so that the full run is affordable."""
     header("The cheap call against 256 rows", "Model", "Explainer", "Problems", "Only cheap", "Only full")
     for kind in (*planted.MARKS, *planted.HONEST[:5]):
         case = planted.make(kind, False, 200, folder, tested=256, side=32)

@@ -98,7 +98,7 @@ def compare(name, frame, model, count, longest):
         truth = ours(model, rows, background, n_samples=6_000, seed=1)
     seconds, error = min(timed(truth, ours, model, rows, background) for _ in range(3))
     row(name, "`shapley`", f"{error:.2%}", seconds, "")
-    for label, work in theirs(model, rows[:1], background).items():
+    for work in theirs(model, rows[:1], background).values():
         work(1)  # SHAP compiles on its first call
     for label, work in theirs(model, rows, background).items():
         effort = 1

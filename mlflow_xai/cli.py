@@ -192,7 +192,7 @@ def list_all() -> None:
 
 @contextmanager
 def _starting() -> Iterator[None]:
-    """Keeps the garbage collector off the imported libraries, and MLflow from importing Lightning. Each saves seconds."""
+    """Saves seconds: the garbage collector skips the imported libraries, and MLflow does not import Lightning."""
     autolog = "mlflow.pytorch._lightning_autolog"
     gc.disable()
     sys.modules.setdefault(autolog, None)  # type: ignore[arg-type]

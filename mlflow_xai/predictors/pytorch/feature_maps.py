@@ -92,9 +92,12 @@ class MapCatcher(Interceptor):
         if self.layer is None:
             if name in FUSED_ATTENTION or (name == "softmax" and first.ndim == 4 and axis is None):
                 self.found, self.later, self._attended = self._normalised or self.found, None, True
-            elif name in ("layer_norm", "rms_norm") and (caught := self._caught(first)):
-                if caught.on_grid(first.detach(), self.grid) is not None:  # a detector's queries lie on none
-                    self._normalised, self.later = caught, caught if self._attended else None
+            elif (
+                name in ("layer_norm", "rms_norm")
+                and (caught := self._caught(first))
+                and caught.on_grid(first.detach(), self.grid) is not None  # a detector's queries lie on none
+            ):
+                self._normalised, self.later = caught, caught if self._attended else None
             if axis is not None and not name.startswith("adaptive") and first[0].numel() > first.shape[axis]:
                 self.found, self.later = self._caught(first), None
         return result
