@@ -2,61 +2,47 @@
 
 python -m benchmarks.plain_call cost [table "small CNN" ResNet-18 ViT-B/16 DistilBERT]
 python -m benchmarks.plain_call advice path/to/pets
-python -m benchmarks.plain_call precision path/to/pets
+python -m benchmarks.plain_call precision path/to/pets [bfloat16]
 """
 
+import copy
 import sys
-import time
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 
 import mlflow_xai
 from benchmarks import models, planted
-from benchmarks.timing import header, row, times
-from mlflow_xai.engine import row_counts
+from benchmarks.timing import DEVICE, fastest, header, inside_the_model, now, row, times
 
 evaluate = partial(mlflow_xai.evaluate, progress=False)
 
 
 def forward_pass(model, inputs):
-    """The processor time for one row, through the model as it is written, at the better of two batch sizes."""
-    found = []
+    """The time for one row, through the model as it is written, at the best of three batch sizes."""
+    model, large = copy.deepcopy(model).to(DEVICE), DEVICE == "cpu" and inputs[0].size > 10_000
+    batches = [torch.from_numpy(inputs[:size]).to(DEVICE) for size in ((4, 8, 32) if large else (32, 128, 256))]
     with torch.no_grad():
-        for size in (8, 32 if inputs[0].size > 10_000 else 256):
-            batch, repeats = torch.from_numpy(inputs[:size]), 0
-            model(batch)
-            started = time.process_time()
-            while time.process_time() - started < 2:
-                model(batch)
-                repeats += 1
-            found.append((time.process_time() - started) / repeats / len(batch))
-    return min(found)
+        return min(fastest(partial(model, batch), seconds=1)[0] / len(batch) for batch in batches)
 
 
 def cost(*kinds):
-    header(
-        "The call with no options, on 256 rows", "Model", "Rows", "Fewest rows", "Processor time", "In forward passes"
-    )
+    columns = "Rows", "Fewest rows", "Time", "In forward passes", "Outside the model"
+    header("The call with no options, on 256 rows", "Model", *columns)
     evaluate(*models.make("small CNN", 4))  # imports
     for kind in kinds or ("table", "small CNN", "ResNet-18", "ViT-B/16", "DistilBERT"):
         model, inputs = models.make(kind, 256)
         with torch.no_grad():  # so that the random model has several classes for the shortcut search
             last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
             last.bias -= model(torch.from_numpy(inputs[:8])).mean(0)
-        before, started = forward_pass(model, inputs), time.process_time()
-        results = evaluate(model, mlflow_xai.dataset(inputs, np.arange(256) % 2), channels_last=False)
-        spent, counts = time.process_time() - started, results.summary["n"] + results.summary["undefined"]
-        row(
-            kind,
-            counts.max(),
-            counts.min(),
-            spent,
-            f"{round(2 * spent / (before + forward_pass(model, inputs)), -2):,.0f}",
-        )
+        before, started = forward_pass(model, inputs), now()
+        with inside_the_model() as inside:
+            results = evaluate(model, mlflow_xai.dataset(inputs, np.arange(256) % 2), channels_last=False)
+        spent, counts = now() - started, results.summary["n"] + results.summary["undefined"]
+        passes = round(2 * spent / (before + forward_pass(model, inputs)), -2)
+        row(kind, counts.max(), counts.min(), spent, f"{passes:,.0f}", f"{1 - inside[0] / spent:.0%}")
 
 
 def _advice(results):
@@ -67,52 +53,32 @@ def _advice(results):
     return trusted.iloc[0].split(", ") if len(trusted) else [], set(zip(problems["topic"], problems["subject"]))
 
 
-def advice(folder):
-    """Small networks get ResNet-18's numbers of rows, so that the full run is affordable."""
+def advice(folder, *kinds):
+    """Each model is a ResNet-18 that is tuned on the pets. The full runs need a GPU, or a day."""
     header("The cheap call against 256 rows", "Model", "Explainer", "Problems", "Only cheap", "Only full")
-    for kind in (*planted.MARKS, *planted.HONEST[:5]):
-        case = planted.make(kind, False, 200, folder, tested=256, side=32)
-        data = mlflow_xai.dataset(case.images, case.labels)
-        with mock.patch.object(row_counts, "operations", return_value=3.9e9):
-            named, problems = _advice(evaluate(case.model, data, patch=4, heatmaps=0))
-        best, expected = _advice(evaluate(case.model, data, patch=4, heatmaps=0, max_samples=256))
+    for kind in kinds or (*planted.MARKS, *planted.HONEST[:4]):
+        case = planted.make(kind, True, 200, folder, tested=256, side=224)
+        run = partial(evaluate, case.model, mlflow_xai.dataset(case.images, case.labels), heatmaps=0)
+        (named, problems), (best, expected) = _advice(run()), _advice(run(max_samples=256))
         same = named[0] in best if named else not best
-        row(
-            kind,
-            "same" if same else f"{named} for {best}",
-            "same" if problems == expected else "other",
-            problems - expected or "",
-            expected - problems or "",
-        )
+        verdicts = "same" if same else f"{named} for {best}", "same" if problems == expected else "other"
+        row(kind, *verdicts, problems - expected or "", expected - problems or "")
 
 
-def precision(folder):
-    header("bfloat16 against float32, on ResNet-18", "Metric", "Largest change of a mean", "Of a sample", "Speed")
+def precision(folder, setting="bfloat16"):
+    header(f"{setting} against float32, on ResNet-18", "Metric", "Largest change of a mean", "Of a sample", "Speed")
     model, files = planted.imagenet_resnet(), sorted(Path(folder).glob("images/*.jpg"))
-    options = {"image": {"size": 112, "mean": 0.45, "std": 0.225}, "max_samples": 8, "controls": False}
+    options = {"image": {"size": 224, "mean": 0.45, "std": 0.225}, "max_samples": 8 if DEVICE == "cpu" else 100}
+    run = partial(evaluate, model, mlflow_xai.dataset(files), explainers=["saliency", "gradcam"], **options)
     for name in ("faithfulness_correlation", "pixel_flipping", "road", "model_parameter_randomisation"):
-        found = []
-        for setting in ("float32", "bfloat16"):
-            started = time.process_time()
-            results = evaluate(
-                model,
-                mlflow_xai.dataset(files),
-                explainers=["saliency", "gradcam"],
-                metrics=name,
-                precision=setting,
-                **options,
-            )
-            found.append(
-                (time.process_time() - started, np.stack([scores.values for scores in results.scores.values()]))
-            )
-        change = found[1][1] - found[0][1]
-        row(
-            name,
-            f"{np.abs(np.nanmean(change, 1)).max():.3f}",
-            f"{np.nanmax(np.abs(change)):.3f}",
-            times(found[0][0] / found[1][0]),
+        (slow, exact), (quick, rounded) = (
+            fastest(partial(run, metrics=name, precision=each), most=2, seconds=10) for each in ("float32", setting)
         )
+        change = np.stack([rounded.scores[task].values - scores.values for task, scores in exact.scores.items()])
+        largest = np.abs(np.nanmean(change, 1)).max(), np.nanmax(np.abs(change))
+        row(name, *(f"{value:.3f}" for value in largest), times(slow / quick))
 
 
 if __name__ == "__main__":
+    torch.backends.cudnn.allow_tf32 = False  # the bare passes at full precision too
     {"cost": cost, "advice": advice, "precision": precision}[sys.argv[1]](*sys.argv[2:])

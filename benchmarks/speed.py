@@ -17,9 +17,8 @@ import torch
 import mlflow_xai
 from benchmarks import audits, models
 from benchmarks.peers import Peer
-from benchmarks.timing import fastest, header, in_turns, inside_the_model, row, times
+from benchmarks.timing import DEVICE, fastest, header, in_turns, inside_the_model, row, times
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPLAINERS = ["saliency", "input_x_gradient"]
 SENSITIVITIES = {"max_sensitivity": {}, "avg_sensitivity": {}}
 SUITE = {

@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 def now():
     if torch.cuda.is_initialized():

@@ -43,6 +43,13 @@ def tiny_pipeline():
     return transformers.pipeline("text-classification", model, tokenizer=tokenizer, device="cpu")
 
 
+def tiny_vision_transformer():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.ViTConfig(image_size=12, patch_size=4, num_labels=3, initializer_range=0.3, **sizes)
+    return zoo.seeded(lambda: transformers.ViTForImageClassification(config))
+
+
 CASES = {
     "eager": lambda: (zoo.seeded(AsWritten), zoo.image_data(), {"explainers": ON_DEVICE[:6], "pooling": "all"}),
     "pt2": lambda: (
@@ -51,6 +58,9 @@ CASES = {
         {"explainers": ON_DEVICE[6:], "baseline": "blur"},
     ),
     "recurrent": lambda: (zoo.pt2(zoo.seeded(Sequence), SERIES), SERIES, {"channels_last": True}),
+    "eager recurrent": lambda: (zoo.seeded(Sequence), SERIES, {"channels_last": True}),
+    "attention": lambda: (tiny_vision_transformer(), zoo.image_data(), {}),
+    "pt2 table": lambda: (zoo.pt2(zoo.mlp(), zoo.normal(8, 6)), zoo.normal(8, 6), {"explainers": "shapley"}),
     "codes": lambda: (Coded(zoo.seeded(lambda: nn.Embedding(4, 4))), CODED, {"features": {"ab": ["a"]}}),
     "blocks": lambda: (
         zoo.mlp(2),
@@ -111,6 +121,18 @@ def test_a_job_that_was_made_on_the_cpu_runs_on_a_workers_gpu(case):
     assert here.values.keys() == there.values.keys()
     for key in (key for key in here.values if "faithfulness_correlation" in key):
         np.testing.assert_allclose(there.values[key], here.values[key], atol=1e-3)
+
+
+def test_the_searches_find_the_same():
+    images, model = zoo.normal(16, 3, 12, 12), zoo.cnn(2)
+    with torch.no_grad():
+        model[-1].bias -= model(torch.as_tensor(images)).mean(0)
+    data, options = mlflow_xai.dataset(images, masks=zoo.boxes(16)), {"metrics": ["shortcut", "pointing_game"]}
+    here = zoo.evaluate(model, data, explainers="saliency", **options)
+    with gpu():
+        there = zoo.evaluate(model, data, explainers="saliency", device="cuda", **options)
+    assert "xai/object/follows_object" in here.metrics
+    assert there.metrics == pytest.approx(here.metrics)
 
 
 @on_a_gpu
