@@ -78,7 +78,7 @@ class Context:
             raise self.model
         reader, options = self.model.reader, self.options
         if skip := unmet(need, self.model, reader, among is not None) or unmet(Need.CLASSES, self.model, reader):
-            raise Skip(skip.need, skip.reason, "Read the heatmaps, and the localisation scores if you have masks.")
+            raise Skip(skip.need, skip.reason, "Read the heatmaps.")
         if reader.lengths is not None:
             raise Skip(need, "It needs rows of one length.", "Cut them to one length, with no padding.")
         order = shuffled_rows(self.samples.size, options.seed)

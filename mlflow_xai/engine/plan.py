@@ -61,10 +61,10 @@ def unmet(
 ) -> Skip | None:
     """Why a need is not met, or None if it is. `model` may be the reason why there is none."""
     if need is Need.MASKS:
-        met = masked and reader.features.offers(need)
-        return (
-            None if met else Skip(need, "It needs masks of where the object is.", "Give `masks` for some rows or all.")
-        )
+        if not reader.features.offers(need):
+            return Skip(need, "It needs masks, which this kind of data cannot have.", "Read faithfulness_correlation.")
+        remedy = "Give `masks` for some rows or all."
+        return None if masked else Skip(need, "It needs masks of where the object is.", remedy)
     if need in _OF_THE_DATA:
         met = reader.features.offers(need)
         return None if met else Skip(need, _OF_THE_DATA[need], "Use another method for this kind of data.")
@@ -73,7 +73,8 @@ def unmet(
     if need is Need.CLASSES and model.width < 2:
         return Skip(need, "It needs a classifier.", "For a regressor, read faithfulness_correlation.")
     if need is Need.THREE_CLASSES and model.width < 3:
-        return Skip(need, "It needs three classes or more.", "Read model_parameter_randomisation.")
+        other = "faithfulness_correlation" if model.lacks(Need.WEIGHTS) else "model_parameter_randomisation"
+        return Skip(need, "It needs three classes or more.", f"Read {other}.")
     if need is Need.CONTINUOUS and not reader.takes_noise:
         return Skip(
             need, "Every feature is a code or has two values at most, so none takes noise.", "Read faithfulness."
@@ -118,6 +119,8 @@ def default_explainers(model: Model | Skip, samples: Samples) -> list[Choice]:
     names = ["integrated_gradients", "input_x_gradient"]
     if isinstance(model, Model):
         names += filter(model.suits, (*model.reader.features.default_explainers, "attnlrp"))
+        if "attnlrp" in names:  # through attention, input times gradient is worse than a random map
+            names.remove("input_x_gradient")
         if model.lacks(Need.GRADIENTS):
             names = [*names, "feature_ablation"] if model.is_module else []
             names += ["shapley"] if model.reader.features.tabular else []

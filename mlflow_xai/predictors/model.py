@@ -76,9 +76,8 @@ class Model:
     def lacks(self, need: Need) -> Skip | None:
         """Why it does not meet a need, or None if it does."""
         if need in (Need.GRADIENTS, Need.LAYERS, Need.WEIGHTS):
-            return Skip(
-                need, "It needs the inside of a PyTorch model, and this one gives only scores.", WITHOUT_GRADIENTS
-            )
+            remedy = "Read faithfulness_correlation." if need is Need.WEIGHTS else WITHOUT_GRADIENTS
+            return Skip(need, "It needs the inside of a PyTorch model, and this one gives only scores.", remedy)
         return None
 
     def suits(self, explainer: str) -> bool:

@@ -244,6 +244,7 @@ def test_it_is_a_default_only_where_there_is_attention():
         results = zoo.evaluate(model, mlflow_xai.dataset(inputs), metrics=["sparseness"], channels_last=True)
         assert ("xai/sparseness/attnlrp" in results.metrics) == (inputs is STEPS)
         assert "xai/sparseness/integrated_gradients" in results.metrics
+        assert ("xai/sparseness/input_x_gradient" in results.metrics) == (inputs is not STEPS)
         assert not len(results.skipped)
     with pytest.raises(mlflow_xai.Skip, match="no attention"):
         mlflow_xai.explain(model, inputs, "attnlrp")
