@@ -19,6 +19,8 @@ _OPERATIONS_PER_BYTE = 10
 _FOR_ONE_PASS, _FOR_ONE_EXPLANATION = 3.2e10, 4e11
 """The operations that all of a task's rows may take for one forward pass each, or for one more explanation each."""
 _HUGE = 8e9
+_OUT_OF_SIGHT = 1e6
+"""What a row is taken to cost in a model whose arithmetic cannot be seen, such as a pipeline."""
 _WITH_WEIGHTS = (
     "conv",
     "linear",
@@ -56,8 +58,8 @@ def operations(model: Model) -> float:
     reader = model.reader
     row = 0 if reader.lengths is None else np.argsort(reader.lengths, kind="stable")[reader.size // 2]
     features, inputs, *_ = reader.load(np.array([row]))
-    if model.lacks(Need.WEIGHTS):  # its arithmetic is out of sight
-        return 1
+    if model.lacks(Need.WEIGHTS):
+        return _OUT_OF_SIGHT
     with Recorder() as recorder:
         model.scores(inputs, features)
     convention = getattr(model.forward, "convention", None)

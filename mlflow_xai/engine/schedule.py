@@ -190,7 +190,7 @@ class Schedule:
         savings = []
         for option, rests in (("metrics", by_category), ("explainers", by_explainer)):
             name = min(rests, key=lambda name: plan.passes(rests[name]))
-            if rests[name]:
+            if any(label not in plan.controls for label, _ in rests[name]):
                 savings.append(f"{1 - plan.passes(rests[name]) / plan.passes(tasks):.0%} without {name} in `{option}`")
         return advice + (f" It would save about {', or '.join(savings)}." if savings else "")
 

@@ -98,6 +98,11 @@ def test_every_frame_keeps_the_types_and_holds_only_values_that_occur():
     assert results.metrics["model/accuracy"] == ((score(inputs) >= 0.5) == data["default"]).mean()
 
 
+def test_by_default_only_a_few_rows_are_explained_again_for_robustness():
+    results = zoo.evaluate(score, DATA, targets="default", metrics=["sparseness", "input_invariance"], heatmaps=0)
+    assert results.summary.set_index("metric")["n"].to_dict() == {"sparseness": 120, "input_invariance": 64}
+
+
 def test_a_column_takes_no_noise_if_the_model_refuses_new_values_in_it():
     def model(rows):
         return special.expit(log_odds(rows) + [{0.5: 0, 1.5: 1, 9.5: 2}[plan] for plan in rows["plan"]])
