@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that help is instant."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -202,6 +203,7 @@ def _starting() -> Iterator[None]:
         if sys.modules[autolog] is None:
             del sys.modules[autolog]
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report every frozen object as a leak
         gc.enable()
 
 
