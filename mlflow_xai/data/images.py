@@ -205,7 +205,7 @@ class ImageFiles(Source):
             if image.shape != images[0].shape:
                 raise InputError(
                     f"The image of row {row}, {self.paths[row]}, is {image.shape[1:]} and that of row {rows[0]} is "
-                    f"{images[0].shape[1:]}. Give the model's size, as in image={{'size': 224}}."
+                    f"{images[0].shape[1:]}. Give the model's size, mean and std in `image`, or its own preprocessing."
                 )
         return [np.stack(images)]
 

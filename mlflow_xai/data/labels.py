@@ -1,5 +1,6 @@
 """The classes, each row's label and stored prediction, and the class that is explained."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import pandas as pd
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, listing
-from mlflow_xai.data.names import check_spellings, folded, tidy
+from mlflow_xai.data.names import check_spellings, folded, positions_among, tidy
 from mlflow_xai.data.outcomes import (
     Outcomes,
     check_filled,
@@ -98,8 +99,12 @@ def _check_vocabulary(labels: list[Any], guessed: list[Any]) -> None:
 
 
 def _classes(present: list[Any], width: int | None, named: list[Any] | None, targets: np.ndarray | None) -> list[Any]:
-    if named and present and set(map(folded, present)) <= set(map(folded, named)):
-        return named
+    if named and present:
+        are_positions = None not in positions_among(present, range(len(named)), by_value=False)
+        in_words = any(isinstance(label, str) for label in present) and not are_positions
+        if in_words or set(map(folded, present)) <= set(map(folded, named)):
+            counts = Counter(named)  # ImageNet has two classes called "crane"
+            return [name if counts[name] == 1 else f"{name} ({place})" for place, name in enumerate(named)]
     if targets is not None and targets.ndim == 2:
         width = width or targets.shape[1]
     if width or set(present) <= {0, 1}:

@@ -1,5 +1,6 @@
 """Names of classes, groups and columns as people spell them."""
 
+import difflib
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -52,6 +53,14 @@ def positions_among(names: Sequence[Any], known: Sequence[Any], by_value: bool =
             places[other] = None if other in places else position
         found = [places.get(key(name)) if place is None else place for name, place in zip(names, found)]
     return found
+
+
+def nearest(name: Any, known: Sequence[Any]) -> str | None:
+    """The known name that was likely meant: one that holds this name, or else one that is spelled much like it."""
+    spelled, others = folded(str(name)), {folded(other): other for other in known if isinstance(other, str)}
+    holding = [other for other in others if spelled in other]
+    found = difflib.get_close_matches(spelled, holding or others, 1, 0 if holding else 0.6)
+    return others[found[0]] if found else None
 
 
 def _value(name: Any) -> Any:

@@ -11,7 +11,7 @@ from scipy import special
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import InputError, listing, unknown
-from mlflow_xai.data.names import folded, positions_among
+from mlflow_xai.data.names import folded, nearest, positions_among
 
 _NO_VALUE = {"", "-", "--", "?", "n/a", "n.a", "na", "nan", "null", "<na>", "#n/a", "#value!", "#ref!", "#div/0!"}
 
@@ -112,9 +112,10 @@ def encode(values: np.ndarray, classes: Sequence[Any], what: str) -> np.ndarray:
     strangers = [label for label, place in zip(present.tolist(), places) if place is None]
     if strangers:
         check_filled(strangers, what)
+        near = [f"{name!r} for {label!r}" for label in strangers[:3] if (name := nearest(label, classes))]
         raise InputError(
             f"{what} hold {listing(strangers)}, outside the {len(classes)} classes {listing(classes)}. Set `classes` "
-            "to the labels in the order of the model's outputs."
+            "to the labels in the order of the model's outputs" + f", or write {' and '.join(near)}" * bool(near) + "."
         )
     return np.array(places)[codes]
 

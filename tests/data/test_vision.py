@@ -1,6 +1,7 @@
 """Vision data as teams keep it: folders, boxes, their own preprocessing, and models that give more than classes."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -75,6 +76,16 @@ def test_a_broken_image_and_folders_that_do_not_fit_the_model_are_named(folder):
     (folder / "dog/b.png").write_bytes((folder / "dog/b.png").read_bytes()[:200])
     with pytest.raises(mlflow_xai.InputError, match=r"b\.png, cannot be read"):
         zoo.evaluate(zoo.cnn(), folder, **QUICK)
+
+
+def test_folders_find_a_models_own_names_though_two_of_those_are_alike(folder):
+    model = zoo.cnn(5)
+    model[-1].bias.data[3] = 100
+    model.config = SimpleNamespace(id2label=dict(enumerate(["crane", "cat", "crane", "dog", "bird"])))
+    assert zoo.evaluate(model, folder, **QUICK).metrics["model/accuracy"] == 3 / 5
+    model.config.id2label[4] = "songbird, warbler"
+    with pytest.raises(mlflow_xai.InputError, match=r"hold 'bird', .* or write 'songbird, warbler' for 'bird'"):
+        zoo.evaluate(model, folder, **QUICK)
 
 
 def test_boxes_follow_the_resizing_and_the_crop():
