@@ -183,6 +183,18 @@ def test_the_group_with_the_poorer_explanations_is_the_subject():
     assert found(1) == {"sex": "ok"}
 
 
+def test_longer_texts_do_not_count_as_more_poorly_explained():
+    ids = np.where((SEX[:200, None] == "m") & (np.arange(12) > 2), 0, 1 + np.arange(2400).reshape(200, 12) % 19)
+    layers = lambda: [zoo.nn.Embedding(20, 4, padding_idx=0), zoo.nn.Flatten(), zoo.nn.Linear(48, 2)]  # noqa: E731
+    model, data = (
+        zoo.seeded(lambda: zoo.nn.Sequential(*layers())),
+        mlflow_xai.dataset(ids, sensitive={"sex": SEX[:200]}),
+    )
+    results = zoo.evaluate(model, data, explainers="input_x_gradient", metrics="complexity", heatmaps=0)
+    assert results.metrics["fairness/sex/explanation_gap/complexity/input_x_gradient"] > 1
+    assert levels("explanation_gap", results) == {"model": "unchecked"}
+
+
 def test_on_compas_the_harm_to_black_defendants_is_told_against_the_largest_other_group(shared):
     people = pd.read_csv(shared / "compas" / "compas.csv")
     scores = special.expit(people["decile_score"] - 4.5)

@@ -73,14 +73,11 @@ class ExplanationGaps(Analysis):
         return {row["key"].removeprefix(results.run.metric_prefix): row["value"] for row in self.explanation_gaps}
 
     def findings(self, results: Results) -> Iterator[Finding]:
-        gaps, clear = list(self._gaps(results[ExplanationQuality])), self.clear()
+        gaps, clear = list(self._gaps(results)), self.clear()
         if not gaps:
-            why = "It needs two groups of `min_group_size` rows, and a metric that is no axiom and no removal curve."
-            why = (
-                why
-                if results[ExplanationQuality].graded and results[Fairness].groups
-                else "It needs explanations and `sensitive`."
-            )
+            why = "It needs explanations and `sensitive`."
+            if results[ExplanationQuality].graded and results[Fairness].groups:
+                why = "It needs two groups of `min_group_size` rows, and a metric such as faithfulness_correlation."
             yield Finding("explanation_gap", "unchecked", MODEL, "Explanations were not compared between groups.", why)
         for name in results[Fairness].attributes if gaps else ():
             own = sorted((gap for gap in gaps if gap.row["attribute"] == name), key=lambda gap: -gap.size)
@@ -94,13 +91,19 @@ class ExplanationGaps(Analysis):
             if not problems:
                 yield _without_problems(name, own)
 
-    def _gaps(self, quality: ExplanationQuality) -> Iterator[QualityGap]:
+    def _gaps(self, results: Results) -> Iterator[QualityGap]:
+        """Without the scores that differ by group even where the explanations are equally good.
+
+        Axioms and removal curves follow the model's confidence and the size of its gradients, and a text's complexity
+        follows its length. Under random weights, a similarity below zero is no better than one of zero.
+        """
+        quality, is_text = results[ExplanationQuality], results.run.data.kind in ("text", "tokens")
+        left_out = ("axiomatic", "randomisation", *["complexity"] * is_text)
         spreads = {(row["explainer"], row["metric"]): row["std"] or 0 for row in quality.summary}
         groups: dict[tuple[str, str], list[Row]] = {}
         for row in self.explanation_groups:
-            # These follow the model's confidence or the size of its gradients, which differ by group anyway.
             about = quality.about[row["metric"]]
-            if row["mean"] is None or about.logs_gain or about.category == "axiomatic":
+            if row["mean"] is None or about.logs_gain or about.category in left_out:
                 continue
             groups.setdefault((row["attribute"], f"explanation_gap/{row['metric']}/{row['explainer']}"), []).append(row)
         for row in self.explanation_gaps:

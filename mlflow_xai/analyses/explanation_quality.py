@@ -130,7 +130,9 @@ class ExplanationQuality(Analysis):
             tests = {label: self._leads(results, good[0], dict.fromkeys(strongest, label)) for label in good[1:]}
             tied = [label for label in tests if sum(lead.sign for lead in tests[label]) <= 0]
             claim = f"For this model, trust {series([good[0], *tied])} most"
-            claim += ", since the data cannot tell them apart." if tied else "."
+            differ = any(lead.sign for label in tied for lead in tests[label])
+            why = "the tests disagree on their order" if differ else "the data cannot tell them apart"
+            claim += f", since {why}." if tied else "."
             evidence = " ".join(f"{label}: {found[label].evidence}" for label in [good[0], *tied])
             evidence += (
                 f" {good[0]} is clearly ahead of {series(label for label in tests if label not in tied)}."

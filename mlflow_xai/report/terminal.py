@@ -9,6 +9,7 @@ from mlflow_xai.analyses.performance import Performance
 from mlflow_xai.core.findings import Finding
 from mlflow_xai.core.results import Results
 from mlflow_xai.core.wording import number
+from mlflow_xai.fairness.metrics import VERSUS
 from mlflow_xai.report.decision import NO_CHANGE, Outcome
 from mlflow_xai.report.wording import chance, shortened, skips, span
 
@@ -63,7 +64,9 @@ def table(results: Results) -> str:
             else ""
         )
         blocks.append(aligned([["metric", "better", "n", *labels], *rows]) + legend)
-    gaps = [row for row in results[Fairness].fairness if "slice" not in row]
+    # Each attribute's own gaps come before any group's against the reference. What is undefined is among the skips.
+    gaps = [row for row in results[Fairness].fairness if "slice" not in row and row["value"] is not None]
+    gaps.sort(key=lambda row: row["metric"].startswith(VERSUS))
     if gaps:
         rows = [
             [r["attribute"], r["metric"], number(r["value"]), span(r["ci_low"], r["ci_high"]), chance(r["p_value"])]

@@ -43,9 +43,7 @@ def skips(results: Results) -> list[Row]:
     found = []
     for (reason, remedy), rows in by_reason.items():
         metrics = dict.fromkeys(row["metric"] for row in rows)
-        whom = dict.fromkeys(
-            row["explainer"] or row["attribute"] for row in rows if row["explainer"] or row["attribute"]
-        )
+        whom = dict.fromkeys(filter(None, (row["attribute"] or row["explainer"] for row in rows)))
         if whom and len(metrics) > 2 and metrics.keys() == results[ExplanationQuality].about.keys():
             what = series(whom)
         else:
