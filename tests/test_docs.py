@@ -1,24 +1,48 @@
-"""The manual's snippets run, and its tables are the code's. Run this module to rewrite those tables."""
+"""The manual's programs run and print what it shows, and its tables are the code's. Run this to rewrite the tables."""
 
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
+from click.testing import CliRunner
 from PIL import Image
 
+from mlflow_xai.cli import main
 from mlflow_xai.config import Options
 from mlflow_xai.engine.catalogue import tables
 from mlflow_xai.metrics.registry import METRICS
 from tests import zoo
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+WHOLE_PROGRAMS = ("README.md", "image-model.md", "credit-model.md", "release-gate.md")
 
 
-def snippets(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+
+
+def run(page, **names):
+    exec("\n".join(blocks(page, "python")), names | {"__name__": "snippet"})
+
+
+def assert_shown(page, printed):
+    """Each excerpt on the page was printed, apart from its figures, which vary a little between machines."""
+
+    def words(text):
+        return " ".join(re.sub(r"-?\d[\d.,]*", " ", text).split())
+
+    for excerpt in "…".join(blocks(page, "text")).split("…"):
+        assert words(excerpt) in words(printed)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def with_current_tables(text):
@@ -57,10 +81,38 @@ def names(store):
     }
 
 
-@pytest.mark.filterwarnings("ignore:The `mlflow.evaluate` API")
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+@pytest.fixture
+def data(shared):
+    Path("data").symlink_to(shared)
+
+
+def test_the_readme_runs_as_it_is_pasted(store, capsys):
+    run(page := ROOT / "README.md")
+    assert_shown(page, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("name", ["image-model.md", "credit-model.md"])
+def test_a_walk_through_prints_what_it_shows(name, data, capsys):
+    run(page := ROOT / "docs" / name)
+    assert_shown(page, "".join(capsys.readouterr()))
+
+
+def test_the_release_job_stops_the_candidate(data, store):
+    run(page := ROOT / "docs/release-gate.md")
+    config, workflow = blocks(page, "yaml")
+    Path("xai.yaml").write_text(config)
+    script = yaml.safe_load(workflow)["jobs"]["gate"]["steps"][-1]["run"].replace("\\\n", "").replace("$", "")
+    done = [CliRunner().invoke(main, shlex.split(line)[1:], catch_exceptions=False) for line in script.splitlines()]
+    assert [command.exit_code for command in done] == [0, 0, 1]
+    assert_shown(page, done[-1].output)
+    assert Path("GITHUB_STEP_SUMMARY").read_text(encoding="utf-8").startswith("### Keep “champion”")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in WHOLE_PROGRAMS and blocks(page, "python")], ids=lambda p: p.name
+)
 def test_the_snippets_run_and_give_results(page, names, capsys):
-    exec("\n".join(snippets(page)), names | {"__name__": "snippet"})
+    run(page, **names)
     assert "xai: " in capsys.readouterr().err
 
 
@@ -68,12 +120,10 @@ def test_the_snippets_run_and_give_results(page, names, capsys):
 def test_the_tables_are_current_and_the_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     assert text == with_current_tables(text)
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
-        assert (page.parent / target).exists(), target
-        assert (
-            not anchor
-            or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text(encoding="utf-8").lower()
-        )
+    for target, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), (target, anchor)
 
 
 def test_every_option_is_listed_with_its_default():
