@@ -20,7 +20,6 @@ from mlflow_xai.core.results import Analysis, Row, Section
 
 @dataclass(frozen=True)
 class Votes(Analysis):
-    calls_model = True
     tables = (("votes", "target n"),)
     votes: list[Row] = field(default_factory=list)
 
@@ -70,7 +69,7 @@ def test_an_analysis_that_fails_does_not_take_the_others_with_it(tmp_path):
     with pytest.raises(ZeroDivisionError):
         zoo.evaluate(None, DATA, seed=13)
     saved = mlflow_xai.load(next(tmp_path.glob("xai-saved-*")))
-    assert saved.partial == "Stopped by an error (ZeroDivisionError), without Votes."
+    assert saved.partial == "Stopped by an error (ZeroDivisionError). Left out: votes."
     assert saved.metrics["model/accuracy"] == 1
 
 

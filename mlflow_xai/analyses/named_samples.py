@@ -15,7 +15,6 @@ class NamedSamples(Analysis):
     """They are explained apart from the seeded draw, so that choosing them moves no mean."""
 
     position = 25
-    calls_model = True
 
     named_samples: list[Row] = field(default_factory=list)
     """More of the index of `Results.pictures`. Each entry has its own scores."""
@@ -31,6 +30,7 @@ class NamedSamples(Analysis):
         rows = named_rows(context.samples, context.options.show)
         job = replace(job, shown=rows, options=job.options.model_copy(update={"heatmaps": 1}))
         for place, row in enumerate(rows.tolist()):
+            context.before_calling_model()
             (done,) = job.run(Work("main", rows[[place]]))
             sample = row if context.samples.ids is None else context.samples.ids[row]
             entry: Row = {"file": f"named-{place + 1}-sample-{safe(sample)}.png", "sample": sample, "role": "named"}

@@ -38,7 +38,6 @@ class Exchanges:
 @dataclass(frozen=True)
 class ObjectTest(Analysis):
     position = 60
-    calls_model = True
 
     exchanges: Exchanges | None = None
     why_no_exchanges: str | None = None

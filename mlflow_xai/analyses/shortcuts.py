@@ -105,7 +105,6 @@ class Shortcut:
 @dataclass(frozen=True)
 class Shortcuts(Analysis):
     position = 50
-    calls_model = True
     tables = (("shortcuts", "target sample box flip_rate ci_low ci_high control_rate"),)
 
     windows: list[Shortcut] = field(default_factory=list)

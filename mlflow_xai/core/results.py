@@ -114,8 +114,6 @@ class Analysis:
 
     position: ClassVar[int] = 100
     """Lower ones run first."""
-    calls_model: ClassVar[bool] = False
-    """Such an analysis is not started once an error or a signal has stopped the run."""
     tables: ClassVar[tuple[tuple[str, str], ...]] = ()
     """The fields that `Results` offers as DataFrames, each with the names of its first columns."""
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.errors import Need, Skip
+from mlflow_xai.core.progress import OutOfTime
 from mlflow_xai.core.results import Row
 from mlflow_xai.data.outcomes import Outcomes
 from mlflow_xai.data.samples import Samples
@@ -51,6 +52,8 @@ class Context:
     """When `time_budget` runs out, by `time.monotonic`."""
     stopped: bool
     """Whether an error, a signal or `time_budget` has cut the work short."""
+    errors: list[BaseException]
+    """The errors and signals so far."""
     skipped: list[Row]
     """An analysis adds here what it could not compute, as `Skip.row` gives it."""
 
@@ -72,6 +75,11 @@ class Context:
         _, population, usable = self.audited
         return population if usable.all() else population.at(np.flatnonzero(usable))
 
+    def before_calling_model(self) -> None:
+        """Ends the analysis if an error or a signal has stopped the run."""
+        if self.errors:
+            raise OutOfTime
+
     def pool(self, need: Need, among: np.ndarray | None = None) -> Pool:
         """Rows of two predicted classes or more, among those marked. Raises `Skip` if there are none."""
         if isinstance(self.model, Skip):
@@ -81,6 +89,7 @@ class Context:
             raise Skip(skip.need, skip.reason, "Read the heatmaps.")
         if reader.lengths is not None:
             raise Skip(need, "It needs rows of one length.", "Cut them to one length, with no padding.")
+        self.before_calling_model()
         order = shuffled_rows(self.samples.size, options.seed)
         known = self.outcomes.predicted if self.outcomes.logits is not None and self.counted.all() else None
         pool = Pool.of(self.model, order if among is None else order[among[order]], known, options, self.deadline)

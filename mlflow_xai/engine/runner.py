@@ -1,6 +1,7 @@
 """One evaluation from start to end: check everything, do the work, and sum it up."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -44,21 +45,23 @@ def run(
         evaluation = Evaluation(model, samples, with_own_task(model, options))
         finished = evaluation.work()
         errors = [finished.error] if finished.error else []
-        context = _despite_a_signal(partial(evaluation.context, finished), errors)
+        context = _despite_a_signal(partial(evaluation.context, finished, errors), errors)
         found, missing = [], []
         for kind in kinds:
             try:
-                analysis = _despite_a_signal(partial(_analysed, kind, context, errors), errors)
+                analysis = _despite_a_signal(partial(_analysed, kind, context), errors)
             except OutOfTime:
                 analysis = None
             except Exception as error:  # it is raised once the other analyses are saved
                 analysis = None
                 errors.append(error)
             found.append(analysis or kind())
-            missing += [] if analysis else [kind.__name__]
-        cause = stopped_by(errors[0]) if errors else "Stopped by `time_budget`"
-        reasons = [finished.partial, missing and f"{cause}, without {', '.join(missing)}."]
-        info = evaluation.describe(context, finished, " ".join(map(str, filter(None, reasons))) or None)
+            missing += [] if analysis else [re.sub("(?<=.)(?=[A-Z])", " ", kind.__name__).lower()]
+        why_partial = finished.partial
+        if missing:
+            why_partial = why_partial or f"{stopped_by(errors[0]) if errors else 'Stopped by `time_budget`'}."
+            why_partial += f" Left out: {', '.join(missing)}."
+        info = evaluation.describe(context, finished, why_partial)
     scores, pictures = (context.summary.scores, context.summary.pictures) if context.summary else ({}, {})
     return Results(info, found, scores, pictures), next(iter(errors), None)
 
@@ -74,10 +77,8 @@ def _despite_a_signal[T](step: Callable[[], T], errors: list[BaseException]) -> 
         return step()
 
 
-def _analysed(kind: type[Analysis], context: Context, errors: list[BaseException]) -> Analysis | None:
+def _analysed(kind: type[Analysis], context: Context) -> Analysis:
     """It passes through its stored form, so that a fresh result is the same as one that is loaded."""
-    if errors and kind.calls_model:
-        return None
     analysis = kind.run(context)
     return kind.read(analysis.stored(), analysis.images)
 
@@ -155,7 +156,7 @@ class Evaluation:
         stored = Cache(self.options.cache_dir, self.job, self.samples.digest) if self.options.cache_dir else None
         return Schedule(self.job, self.phases, stored, self.deadline or None).run()
 
-    def context(self, finished: FinishedWork) -> Context:
+    def context(self, finished: FinishedWork, errors: list[BaseException]) -> Context:
         samples, outcomes = self.samples, self.outcomes
         counted = np.ones(samples.size, dtype=bool) if samples.weights is None else samples.weights > 0
         if "predict" in self.phases:
@@ -181,6 +182,7 @@ class Evaluation:
             proxies=self.proxies,
             deadline=self.deadline or None,
             stopped=bool(finished.partial or finished.error),
+            errors=errors,
             skipped=list(self.plan.skipped),
         )
 

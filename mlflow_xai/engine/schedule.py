@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mlflow_xai.core.errors import stopped_by
+from mlflow_xai.core.errors import InputError, stopped_by
 from mlflow_xai.core.progress import OutOfTime, Progress
 from mlflow_xai.engine import pictures
 from mlflow_xai.engine.cache import Cache
@@ -77,7 +77,8 @@ class Schedule:
             for phase, rows in stretches:
                 self._run_phase(phase, rows)
         except BaseException as error:
-            if not self.finished.batches:
+            refused_early = isinstance(error, InputError) and not self.finished.of("main", "masked")
+            if refused_early or not self.finished.batches:
                 raise
             self.finished.error = error
         finally:

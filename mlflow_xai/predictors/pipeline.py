@@ -168,8 +168,9 @@ class OnEmbeddings(nn.Module):
         if frame is None:
             frame = torch.tensor(self.frames[text.shape[1]], device=text.device).expand(len(text), -1, -1)
         ids, *others = frame.unbind(1)
-        places = (ids < 0).nonzero(as_tuple=True)
-        vectors = self.classifier.get_input_embeddings()(ids.clamp(min=0)).index_put(places, text.flatten(0, 1))
+        places = ((ids < 0).cumsum(1) - 1).clamp(min=0)[..., None].expand(-1, -1, text.shape[2])
+        special = self.classifier.get_input_embeddings()(ids.clamp(min=0))
+        vectors = torch.where((ids < 0)[..., None], text.gather(1, places), special)
         return self.classifier(inputs_embeds=vectors, **dict(zip(self.keys[1:], others)))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlflow_xai.config import Options
 from mlflow_xai.core.discovery import subclasses
+from mlflow_xai.core.errors import InputError, first_line
 from mlflow_xai.data.labels import labelled
 from mlflow_xai.data.outcomes import Outcomes, decide
 from mlflow_xai.data.samples import Samples
@@ -81,4 +82,14 @@ class Predictor:
 
 def open_predictor(model: Any, samples: Samples, options: Options, device: torch.device) -> Predictor:
     kinds = sorted(subclasses(Predictor), key=lambda kind: kind.last_resort)
-    return next(kind for kind in kinds if kind.accepts(model))(model, samples, options, device)
+    kind = next(kind for kind in kinds if kind.accepts(model))
+    try:
+        return kind(model, samples, options, device)
+    except (InputError, RuntimeError) as error:
+        if options.device or device.type == "cpu":
+            raise
+        cause = first_line(error.__cause__ or error)
+    # Nobody asked for the GPU, and a model that is quantised or makes its own tensors may never have met one.
+    predictor = kind(model, samples, options, torch.device("cpu"))
+    predictor.notes += (f"The model does not run on the GPU ({cause}), so it ran on the CPU.",)
+    return predictor

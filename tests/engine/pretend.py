@@ -4,6 +4,7 @@ It cannot show that CUDA's kernels work, nor anything of memory or speed.
 """
 
 import contextlib
+import traceback
 import weakref
 from unittest import mock
 
@@ -26,6 +27,11 @@ class Misplaced(BaseException):
 
 def names_cuda(value):
     return isinstance(value, torch.device | str) and str(value).startswith("cuda")
+
+
+def inside_transformers():
+    """Its models look at their attention mask on the host."""
+    return any(frame.f_globals["__name__"].startswith("transformers.") for frame, _ in traceback.walk_stack(None))
 
 
 class Pretend(TorchFunctionMode):
@@ -68,7 +74,7 @@ class Pretend(TorchFunctionMode):
             here = []  # indices and assigned values may come from the host
         if name in ("numpy", "__array__") or (here and name not in ACROSS | {"to"}):
             raise Misplaced(f"{name} cannot take these tensors, of which some are on the GPU")
-        if self.in_a_pass and name in TO_THE_HOST:
+        if self.in_a_pass and name in TO_THE_HOST and not inside_transformers():
             raise Misplaced(f"{name} waits for the GPU inside a pass")
 
     def during(self, function, flag):
@@ -84,6 +90,7 @@ def pretended_gpu():
     with (
         Pretend() as mode,
         mock.patch("torch.cuda.mem_get_info", return_value=(2**30, 2**30)),
+        mock.patch("torch.nn.RNNBase.flatten_parameters"),
         mock.patch.object(exported, "export", mode.during(exported.export, "paused")),
         mock.patch.object(Network, "one_pass", mode.during(Network.one_pass, "in_a_pass")),
     ):

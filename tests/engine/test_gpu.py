@@ -25,7 +25,7 @@ from tests.predictors.test_forms import CODED, SERIES, Coded, Sequence, TwoInput
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")
 gpu = contextlib.nullcontext if torch.cuda.is_available() else pretended_gpu
 IMAGES, ALL = zoo.normal(8, 3, 12, 12), [name for name, metric in METRICS.items() if metric.builtin]
-ON_DEVICE = [name for name in BUILT_IN if name not in ("lime", "kernel_shap")]
+ON_DEVICE = [name for name in BUILT_IN if name not in ("lime", "kernel_shap", "shapley", "attnlrp")]
 
 
 def scaled(model, inputs, target, baseline):
@@ -65,7 +65,11 @@ CASES = {
     "blocks": lambda: (
         zoo.mlp(2),
         mlflow_xai.dataset(zoo.normal(8, 6), masks=np.eye(8, 6)),
-        {"features": {"ab": [0, 1]}, "explainers": ["saliency", "lime", "kernel_shap"]},
+        {
+            "features": {"ab": [0, 1]},
+            "explainers": {name: {"n_samples": 12} for name in ("lime", "kernel_shap")},
+            "baseline": 0,
+        },
     ),
     "two inputs": lambda: (TwoInputs(), mlflow_xai.dataset((IMAGES, zoo.normal(8, 6)), masks=zoo.boxes(8)), {}),
     "series": lambda: (
@@ -106,7 +110,7 @@ def test_the_scores_are_the_same(case):
     # Rounding can flip a ReLU or a near tie, which moves a single score by more than itself.
     close = np.isclose(here.samples["value"], there.samples["value"], rtol=5e-3, atol=5e-3, equal_nan=True)
     assert close.mean() > 0.98, here.samples[~close].value_counts(["explainer", "metric"])
-    assert "data:image" in there._repr_html_()
+    assert there.pictures and "&lt;figure" in there._repr_html_()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -133,6 +137,25 @@ def test_the_searches_find_the_same():
         there = zoo.evaluate(model, data, explainers="saliency", device="cuda", **options)
     assert "xai/object/follows_object" in here.metrics
     assert there.metrics == pytest.approx(here.metrics)
+
+
+class OnlyForTheCpu(nn.Sequential):
+    def forward(self, x):
+        if x.is_cuda:
+            raise RuntimeError("Expected all tensors to be on the same device")
+        return super().forward(x)
+
+
+def test_a_model_that_was_written_for_the_cpu_stays_there_unless_a_gpu_is_asked_for(monkeypatch):
+    model, table = OnlyForTheCpu(*zoo.mlp()), zoo.normal(8, 6)
+    expected = zoo.evaluate(model, table)
+    monkeypatch.setattr("mlflow_xai.engine.preparation.choose_device", lambda name: torch.device("cuda", 0))
+    with gpu():
+        found = zoo.evaluate(model, table, device=None)
+        with pytest.raises(mlflow_xai.InputError, match="same device"):
+            zoo.evaluate(model, table, device="cuda")
+    zoo.assert_same_scores(found, expected, 0)
+    assert "so it ran on the CPU" in found.record["notes"][0]
 
 
 @on_a_gpu

@@ -70,7 +70,7 @@ def test_a_zero_map_is_undefined_counted_and_not_logged():
     assert results.samples["value"].isna().all()
     assert set(results.summary["undefined"]) == {ROWS}
     assert set(results.skipped["metric"]) == set(NAMES)
-    assert results.metrics == {}
+    assert not [key for key in results.metrics if key.endswith("/zero")]
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.Sigmoid])

@@ -159,7 +159,7 @@ def test_a_table_that_is_split_over_several_inputs_scores_as_the_whole(exported)
     parts = X[:, :3], X[:, 3:5], X[:, 5]
     found = zoo.evaluate(zoo.pt2(Split().eval(), *parts) if exported else Split(), mlflow_xai.dataset(parts))
     zoo.assert_same_scores(found, zoo.evaluate(zoo.mlp(), X))
-    assert "data:image" in found._repr_html_()
+    assert found.pictures and "&lt;figure" in found._repr_html_()
 
 
 class Sequence(nn.Module):

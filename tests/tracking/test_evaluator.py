@@ -159,7 +159,7 @@ def test_stored_predictions_need_no_model_and_mlflows_gate_reads_the_result(stor
         mlflow.validate_evaluation_results({key: MetricThreshold(threshold=0.8, greater_is_better=True)}, result)
 
 
-def test_another_flavour_gets_fairness_and_skips_for_the_rest(store):
+def test_another_flavour_gets_fairness_and_all_that_needs_scores_alone(store):
     frame = FRAME.assign(sex=np.arange(80) // 40, label=np.where(X[:, 0] > 0, "yes", "no"))
     model = LogisticRegression().fit(frame.drop(columns="label"), frame["label"])
     with mlflow.start_run():
@@ -167,7 +167,7 @@ def test_another_flavour_gets_fairness_and_skips_for_the_rest(store):
     result = run(uri, frame, sensitive=["sex"], favorable_label="yes")
     assert result.metrics["model/accuracy"] == model.score(frame.drop(columns="label"), frame["label"])
     assert "fairness/sex/roc_auc_difference" in result.metrics
-    assert set(mlflow_xai.load(result.run_id).skipped["need"]) == {"model"}
+    assert result.metrics["xai/faithfulness_correlation/shapley"] == pytest.approx(1, abs=1e-3)
 
 
 def test_a_model_from_lightnings_autolog_is_graded(store):
