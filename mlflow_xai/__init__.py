@@ -1,4 +1,13 @@
-"""Explain a PyTorch model, grade the explanations and measure fairness, in MLflow."""
+"""Explain a PyTorch model, grade the explanations and measure fairness, in MLflow.
+
+    data = mlflow_xai.dataset(images, labels, sensitive={"sex": sex})
+    results = mlflow_xai.evaluate(model, data)  # or mlflow.models.evaluate(..., evaluators=["xai"])
+    results.findings
+
+`log` stores results in an MLflow run, `load` reopens them, and `compare` says which of several runs to take. `explain`
+gives attributions alone, and `reasons` says why a row of a table got its decision. `explainer` and `metric` register
+your own functions, and `reweigh` gives training weights that even out the labels between groups.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

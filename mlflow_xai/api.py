@@ -68,12 +68,33 @@ def dataset(
 
 
 def evaluate(model: Any, data: Any, **options: Any) -> Results:
-    """Explains the model, grades the explanations and measures fairness, with no tracking.
+    """Explains the model, grades the explanations and measures fairness. Nothing is logged until you call `log`.
+
+        results = evaluate(model, table, targets="label", sensitive=["sex"], favorable_label=1)
+        results.findings
 
     Args:
-        model: A module, a model URI, a loaded pyfunc, or None where the data holds attributions or predictions.
+        model: A PyTorch module, a model URI, a loaded pyfunc, a Hugging Face pipeline, or a pipeline or function that
+            takes a DataFrame. None if the data brings its own attributions or predictions.
         data: What `dataset` returns, a DataFrame, an array, or the path of a CSV, Parquet or .npz file or a folder.
-        options: As in `evaluator_config`; see `docs/options.md`.
+        options: Those that most calls need are below. `docs/options.md` has all of them.
+
+    Options:
+        targets: The column of true labels.
+        classes: The labels in the order of the model's outputs, unless they are output positions.
+        task: "classification" by default, or "regression" or "multilabel".
+        sensitive: The columns that form the groups of the fairness audit.
+        favorable_label: The good outcome, or a list of good outcomes.
+        explainers: Names, or each name with its parameters. By default they are chosen to suit the model.
+        metrics: Names or categories. ["fairness"] runs the audit alone, and ["shortcut"] the search for shortcuts.
+        max_samples: How many rows are explained, or None for all. By default it is fitted to the model's cost.
+        image: How files become inputs, as in {"size": 224, "mean": 0.5, "std": 0.5}, or the model's own function.
+
+    Returns:
+        `Results`, which a notebook shows as the report. What could not be computed is listed in its `skipped`.
+
+    Raises:
+        InputError: The model, the data or an option cannot be used. The message says what to change.
     """
     parsed = parse(options)
     samples = as_samples(data, parsed)
@@ -81,17 +102,26 @@ def evaluate(model: Any, data: Any, **options: Any) -> Results:
 
 
 def explain(model: Any, inputs: Any, explainer: Any, *, target: Any = None, **parameters: Any) -> Any:
-    """The attributions as a tensor of the inputs' shape, or a tuple for a model of several inputs.
+    """Each row's attributions, with no grading. A row's map never depends on the other rows.
 
-    Grad-CAM has one channel, and text has a value for each of the tokenizer's positions. Raises `Skip` if the method
-    cannot be right on this model.
+        maps = explain(model, images, "gradcam", target=1)
+        maps = explain(model, rows, "integrated_gradients", background=training_rows)
 
     Args:
         model: A module, a model URI, or a pyfunc, pipeline or function that takes a DataFrame.
         inputs: As for `dataset`.
-        explainer: A name or a callable.
-        target: One class or one for each row. By default the predicted class.
-        parameters: The explainer's, `baseline` or `background`, and options that describe the model or the data.
+        explainer: A function, or a name such as "integrated_gradients", "gradcam", "attnlrp" or "shapley".
+            `mlflow-xai list` prints every name with its parameters.
+        target: One class, or one for each row. By default each row's predicted class.
+        parameters: The explainer's own, and options that describe the model or the data. If the explainer uses a
+            baseline, a table or a series needs `background` (reference rows) or `baseline`. Images default to 0.
+
+    Returns:
+        A tensor of the inputs' shape, or a tuple or a dict of them for a model of several inputs. Grad-CAM has one
+        channel, and text has a value for each of the tokenizer's positions.
+
+    Raises:
+        Skip: The method cannot be right on this model. The message names one that can.
     """
     from mlflow_xai.engine.explain import attributions
 
@@ -103,18 +133,22 @@ def explain(model: Any, inputs: Any, explainer: Any, *, target: Any = None, **pa
 def reasons(
     model: Any, rows: Any, *, background: Any, target: Any = None, k: int = 4, explainer: Any = None, **parameters: Any
 ) -> pd.DataFrame:
-    """The features that most push each row toward the target: `sample`, `rank`, `feature`, `value`, `attribution`.
+    """Why each row of a table got its decision: the features that most push it toward the target.
 
-    A feature that pushes the other way is no reason, so a row may have fewer than `k`.
+        reasons(model, applicants[:1], background=training_rows, target="denied")
 
     Args:
         model: As for `explain`. It must read a table.
-        rows: A DataFrame, an array, or what `dataset` returns. A row is named by its position, or by its `ids`.
-        background: The reference rows, such as 100 of the training rows.
-        target: One class or one for each row. By default the predicted class.
-        k: The most reasons for one row.
-        explainer: A name or a callable. By default `shapley`.
-        parameters: As for `explain`.
+        rows: A DataFrame, an array, or what `dataset` returns.
+        background: The rows that these are compared with, such as 100 of the training rows.
+        target: One class, or one for each row. By default each row's predicted class.
+        k: The most reasons for one row. A feature that pushes the other way is no reason, so there may be fewer.
+        explainer: A name or a function. By default `shapley`.
+        parameters: As for `explain`, such as `classes` if the model does not name its own.
+
+    Returns:
+        A row for each reason: `sample` (the position in `rows`, or its `ids`), `rank` (1 is the strongest), `feature`,
+        `value` (as the row has it) and `attribution`, which for two classes is in log-odds.
     """
     from mlflow_xai.engine import explain
 
@@ -123,14 +157,26 @@ def reasons(
 
 
 def log(results: Results, *, run_id: str | None = None, model_id: str | None = None) -> str:
-    """Logs results to that run, or the active one, or a new one. Returns the run's id."""
+    """Logs the metrics, the report and the other artifacts to MLflow, and returns the run's id.
+
+    Args:
+        results: What `evaluate` or `load` returned.
+        run_id: The run to log to. By default the active run, or else a new one.
+        model_id: The logged model to which the metrics are linked.
+    """
     from mlflow_xai.tracking import runs
 
     return runs.log_to_run(results, run_id, None, model_id)
 
 
 def load(run_id: str | os.PathLike[str], *, metric_prefix: str | None = None, step: int | None = None) -> Results:
-    """The results that a run stored, or that were saved in a folder. Of several, the last that fits."""
+    """The `Results` of an earlier evaluation. It needs neither the model nor the data.
+
+    Args:
+        run_id: An MLflow run's id, or the folder in which a stopped evaluation saved its work.
+        metric_prefix: Chooses among several evaluations in one run. The last one that fits is returned.
+        step: Likewise.
+    """
     from mlflow_xai import storage
 
     if (Path(run_id) / storage.SUMMARY).is_file():
@@ -141,7 +187,21 @@ def load(run_id: str | os.PathLike[str], *, metric_prefix: str | None = None, st
 
 
 def compare(run_ids: Sequence[str], *, metric_prefix: str | None = None) -> Comparison:
-    """Logged evaluations against the first, from what the runs stored."""
+    """Says which of several logged evaluations of the same data to take. Each is tested against the first.
+
+        print(compare([champion_run_id, candidate_run_id]).decision)
+
+    Args:
+        run_ids: The ids of two MLflow runs or more, as `log` returns them.
+        metric_prefix: Chooses among several evaluations in one run. By default the last is taken.
+
+    Returns:
+        A comparison, which a notebook shows as a page. It has the `decision` in words, the `problems` that came and
+        went, a `table` of each key's change, the rows that are `worse`, and `html()` and `markdown()`.
+
+    Raises:
+        InputError: The runs differ in their data, or in an option that changes a score. The message names it.
+    """
     from mlflow_xai.comparison import Comparison
     from mlflow_xai.tracking import runs
 

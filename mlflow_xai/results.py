@@ -17,7 +17,21 @@ from mlflow_xai.report import terminal
 
 
 class Results(results.Results):
-    """An evaluation's scores and tables. It shows as the report in a notebook, and as a table in a terminal."""
+    """What an evaluation found. A notebook shows it as the report, and a terminal as text. Start with `findings`.
+
+    These are DataFrames, which are empty where a question was not asked:
+        findings: The answers in words, worst first.
+        skipped: What was not computed, why, and how to enable it.
+        shortcuts: The windows that most change decisions when they are pasted into other rows.
+        groups, fairness: Each group's rates, and the gaps between groups, with 95% intervals.
+        thresholds: For two classes, accuracy and the gaps at each threshold.
+        summary, samples: Each explainer's mean on each metric, and each sample's score.
+        explanation_groups: Those means by group.
+        importance, reasons: For a table, each feature's share of the attribution, and the reasons for three rows.
+
+    `metrics` is the dict that is logged to MLflow, and `record` is all of `summary.json`. `partial` says why the work
+    stopped early, or is None. `versus` tests one explainer against the others.
+    """
 
     summary: pd.DataFrame
     """Each explainer's mean on each metric, its 95% interval, and the verdict against the random control."""
@@ -67,7 +81,11 @@ class Results(results.Results):
         return pd.DataFrame(columns | {"value": np.concatenate(values)})
 
     def versus(self, explainer: str) -> pd.DataFrame:
-        """That explainer less each other one, paired on the samples where both are defined."""
+        """Tests that explainer against each other one, on the samples where both are defined.
+
+        There is a row for each other explainer and metric. `difference` is this explainer's mean less the other's,
+        `p_value` has Holm's correction, and `verdict` says whether this one is better, no better or worse.
+        """
         graded = dict.fromkeys(name for name, _ in self.scores)
         if explainer not in graded:
             raise unknown("explainer", explainer, graded)
