@@ -36,7 +36,12 @@ def dataset(
     feature_names: Sequence[str] | None = None,
     name: str | None = None,
 ) -> XaiDataset:
-    """An MLflow dataset of inputs of any shape, with all else that is known of each row.
+    """Bundles inputs of any shape with what else is known of each row, for `evaluate` or `mlflow.models.evaluate`.
+
+        data = dataset(image_files, labels, masks=mask_files, sensitive={"sex": sex})
+
+    Every part is optional, and has one entry for each row. Rows are matched by position. A plain table needs no
+    dataset, since the options can name its columns.
 
     Args:
         inputs: An array, tensor, memory map, DataFrame, torch Dataset or DataLoader, a list of image paths or of
@@ -45,8 +50,8 @@ def dataset(
         targets: The true labels or values.
         masks: Where the object is: an array, or for each row an array, an image file or None.
         boxes: In place of masks, for each row a list of (left, top, right, bottom) in the file's own pixels.
-        sensitive: Each attribute's name to its values, or a DataFrame.
-        attributions: Each name to maps that were made elsewhere.
+        sensitive: The groups of the fairness audit, as a dict from each attribute's name to its values, or a DataFrame.
+        attributions: A dict from a name to maps that were made elsewhere, which are then graded.
         predictions: Labels or probabilities that stand in for the model's in accuracy and fairness.
         weights: Each row's weight in accuracy and fairness.
         clusters: Marks rows that are not independent, such as one patient's images.
