@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -144,7 +144,7 @@ class Analysis:
         return None
 
     def stored(self) -> Row:
-        return plain({name: value for name, value in asdict(self).items() if name != "images"})
+        return plain({each.name: getattr(self, each.name) for each in fields(self) if each.name != "images"})
 
     @classmethod
     def read(cls, record: Row, images: dict[str, bytes]) -> Self:
@@ -225,6 +225,8 @@ def plain(value: Any) -> Any:
         return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if is_dataclass(type(value)) and not callable(value):
+        return {each.name: plain(getattr(value, each.name)) for each in fields(value)}
     if hasattr(value, "tolist"):
         return plain(value.tolist())
     return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>" if callable(value) else str(value)

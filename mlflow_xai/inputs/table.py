@@ -1,5 +1,7 @@
 """Rows of columns. A feature is a column, or a block of columns."""
 
+from functools import cached_property
+
 import numpy as np
 
 from mlflow_xai.core.errors import Need
@@ -18,12 +20,16 @@ class Table(Input):
     def shape(self) -> tuple[int, ...]:
         return self.given or (1,)
 
-    def picture(self, drawing: Drawing) -> Picture:
+    @cached_property
+    def _bars(self) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """Each bar's name, the columns bar by bar, and how many each bar has."""
         in_blocks = {column for _, columns in self.blocks for column in columns}
         alone = [(name, (column,)) for column, name in enumerate(self.columns) if column not in in_blocks]
-        bars = sorted([*alone, *self.blocks], key=lambda bar: min(bar[1]))
-        order = [column for _, columns in bars for column in columns]
-        sizes = np.array([len(columns) for _, columns in bars])
+        names, columns = zip(*sorted([*alone, *self.blocks], key=lambda bar: min(bar[1])))
+        return list(names), np.concatenate(columns), np.array(list(map(len, columns)))
+
+    def picture(self, drawing: Drawing) -> Picture:
+        names, order, sizes = self._bars
 
         def summed(values: np.ndarray) -> np.ndarray:
             return np.add.reduceat(values[order], sizes.cumsum() - sizes)
@@ -31,4 +37,4 @@ class Table(Input):
         maps = {label: summed(found.float().numpy()) for label, found in drawing.maps.items()}
         mask = None if drawing.mask is None else summed(drawing.mask.astype(int)) > 0
         values = np.where(sizes > 1, np.nan, summed(drawing.values.numpy()))
-        return Picture("bars", values, maps, mask, [name for name, _ in bars])
+        return Picture("bars", values, maps, mask, names)
