@@ -202,6 +202,7 @@ class Audit:
                 metric = FAIRNESS[name]
                 rates = [self.rates[rate] for rate in metric.rates]
                 row = {"metric": f"{VERSUS}/{group}/{name}", "path": [VERSUS, group, name]}
+                row |= {"group": group, "against": groups[reference]}
                 row |= gap(metric.form, rates, [both] * len(rates), metric.pair(pair))._asdict()
                 found.append(self.where | row)
         return found

@@ -91,7 +91,7 @@ def judged_as(name: str) -> GapMetric | None:
     if name.startswith("explanation_gap/"):
         return GapMetric((name,))
     if name.startswith(f"{VERSUS}/"):
-        return replace(FAIRNESS[name.rpartition("/")[2]], rates=(name,))
+        return FAIRNESS[name.rpartition("/")[2]]
     method = name.removeprefix("aif360.")
     rate = _AIF360_RATES.get(method, method)
     if method == THEIL or re.search(

@@ -11,6 +11,7 @@ from mlflow_xai.analyses.performance import Performance
 from mlflow_xai.core.findings import TOPICS, Finding
 from mlflow_xai.core.results import Results, Row
 from mlflow_xai.core.wording import number, series
+from mlflow_xai.fairness.metrics import VERSUS
 
 NO_CHANGE, VANISHED, NOT_JUDGED = "no clear change", "vanished", "cannot be judged"
 _PROBLEMS = {
@@ -193,7 +194,9 @@ def _on_keys(challenger: Challenger, old: str, new: str) -> Iterator[Point]:
         by_topic: dict[str, list[str]] = {}
         for row in challenger.having(verdict):
             if row["about"].startswith("fairness"):
-                by_topic.setdefault(row["about"], []).append(row["key"].rpartition("/")[2].replace("_", " "))
+                *_, outer, group, name = row["key"].split("/")
+                whose = f" for {group}" * (outer == VERSUS)
+                by_topic.setdefault(row["about"], []).append(name.replace("_", " ") + whose)
         for topic, names in by_topic.items():
             yield Point(f"In {topic}, {new} is clearly {verdict}: {series(dict.fromkeys(names), 4)}.")
     if any(not row["about"] and "/headline/" not in row["key"] for row in challenger.having("better", "worse")):
@@ -201,7 +204,8 @@ def _on_keys(challenger: Challenger, old: str, new: str) -> Iterator[Point]:
             "Some scores of the explanations differ too. They grade the heatmaps, so they do not choose the model."
         )
     if unknown := challenger.having(VANISHED, NOT_JUDGED):
-        yield Point(f"Scores that have vanished or cannot be judged: {len(unknown)}.", True)
+        keys = series((row["key"] for row in unknown), _MOST_ALIKE)
+        yield Point(f"Scores that have vanished or cannot be judged: {keys}.", True)
 
 
 def _percent(share: float) -> str:

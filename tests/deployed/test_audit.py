@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 import mlflow_xai
 from mlflow_xai import storage
 from mlflow_xai.comparison import Comparison
+from mlflow_xai.gate import regressions
 from tests import zoo
 from tests.deployed.credit import labelled, score
 
@@ -82,6 +83,31 @@ def test_each_group_against_the_reference_is_as_in_aif360():
             assert found < row.ci_high
     assert not any("versus" in key for key in audit(favorable_label=0).metrics)
     assert Comparison([("1", "old", results), ("2", "new", results)]).worse.empty
+
+
+def test_a_group_that_falls_behind_the_reference_is_worse_though_the_widest_gap_stays():
+    groups, luck = np.repeat(list("abc"), 600), np.tile(np.arange(600) / 600, 3)
+
+    def approving(*shares):
+        data = mlflow_xai.dataset(predictions=luck < np.repeat(shares, 600), sensitive={"g": groups})
+        return zoo.evaluate(None, data, favorable_label=True, privileged={"g": "a"})
+
+    old, new = approving(0.8, 0.78, 0.3), approving(0.8, 0.74, 0.3)
+    comparison = Comparison([("1", "old", old), ("2", "new", new)])
+    assert {key.rpartition("/")[0] for key in comparison.worse["key"]} == {"fairness/g/versus_privileged/b"}
+    assert "disparate impact for b" in " ".join(comparison.decision.split())
+    assert "“a” gets “True” more often than “b”: 80% against 74%" in new._repr_html_().replace("“1”", "“True”")
+
+
+def test_a_model_that_stops_reading_the_attribute_passes_the_gate_without_its_swap_rate():
+    options = {"targets": "default", "sensitive": "sex", "metrics": "fairness", "favorable_label": 0}
+    old = zoo.evaluate(score, labelled(), inputs=["income", "housing", "loans", "sex"], **options)
+    new = zoo.evaluate(
+        lambda rows: score(rows.assign(sex="m")), labelled(), inputs=["income", "housing", "loans"], **options
+    )
+    comparison = Comparison([("1", "old", old), ("2", "new", new)])
+    assert comparison.table.set_index("key")["verdict"]["fairness/sex/swap_rate"] == ""
+    assert regressions(comparison, ["fairness/*"]) == []
 
 
 @pytest.mark.parametrize("favorable", [0, 1])
