@@ -81,6 +81,9 @@ class ObjectTest(Analysis):
         # Pairs that share a background are as alike as those that share an object, so the wider interval counts.
         leads = [mean_of(1.0 * follows[0] - follows[1], rows, (-1, 1)) for rows in (objects, backgrounds)]
         lead = max(leads, key=lambda found: np.nan_to_num(found.p_value, nan=2))
+        if lead.ci_low == lead.ci_high:  # objects that all do alike show no spread, yet the next one may differ
+            low, high = wilson((1 + lead.mean) / 2, len(set(objects)))
+            lead = lead._replace(ci_low=2 * low - 1, ci_high=2 * high - 1)
         images = {}
         if context.options.heatmaps and features.offers(Need.SPATIAL):
             shown = np.argsort(~follows[lead.mean < 0], kind="stable")[::_BACKGROUNDS][:_SHOWN]

@@ -55,13 +55,13 @@ class Reasons(Analysis):
         if not self.reasons:
             return None
         first = self.reasons[0]
-        toward = "its output up" if first["explained"] is None else "it toward the class that is shown"
+        toward = "the model's output up" if first["explained"] is None else "each toward the class that is shown"
         text = f"For a few rows, the features that most push {toward}, according to {first['explainer']}."
         text += " Rows with a bad outcome come first." * (results.run.options["favorable_label"] is not None)
         table = [
             {"sample": row["sample"] if row["rank"] == 1 else ""}
             | ({} if row["explained"] is None else {"class": str(row["explained"]) if row["rank"] == 1 else ""})
-            | {name: row[name] for name in ("feature", "value", "attribution")}
+            | {"reason": f"{row['feature']} = {row['value']}", "attribution": row["attribution"]}
             for row in self.reasons
         ]
         return Section("Why did these rows get their decision?", text, table=table)

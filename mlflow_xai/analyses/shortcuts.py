@@ -163,7 +163,8 @@ class Shortcuts(Analysis):
         if shown := self._worth_showing():
             yield from (shortcut.finding() for shortcut in shown)
         else:
-            evidence = f"The strongest window: {self.windows[0].evidence()} {_BLIND_SPOTS}"
+            where = ", which lies on the object" * bool(self.windows[0].on_object)
+            evidence = f"The strongest window{where}: {self.windows[0].evidence()} {_BLIND_SPOTS}"
             yield Finding("shortcut", "ok", MODEL, "No small mark or frame was found.", evidence)
 
     def _worth_showing(self) -> list[Shortcut]:

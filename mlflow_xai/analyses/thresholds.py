@@ -28,6 +28,8 @@ class Thresholds(Analysis):
 
     thresholds: list[Row] = field(default_factory=list)
     """For two classes. A gap's column is named as in `sex/disparate_impact`, and `deployed` marks one row."""
+    thresholded_class: Any = None
+    """The second class, whose probability is held against the threshold."""
 
     @classmethod
     def run(cls, context: Context) -> Self:
@@ -46,13 +48,15 @@ class Thresholds(Analysis):
         columns |= {f"{attribute}/{name}": values for (attribute, name), values in gaps.items()}
         columns["deployed"] = steps == deployed
         images = {_FILE: _figure(steps, columns.get("accuracy"), gaps, deployed)} if gaps else {}
-        return cls([dict(zip(columns, cells)) for cells in zip(*columns.values())], images=images)
+        rows = [dict(zip(columns, cells)) for cells in zip(*columns.values())]
+        return cls(rows, (context.outcomes.classes or [None])[-1], images=images)
 
     def section(self, results: Results) -> Section | None:
         if not self.images:
             return None
+        second = "the second class" if self.thresholded_class is None else f"“{self.thresholded_class}”"
         text = (
-            "A row is given the second class where its probability reaches the threshold. A threshold that is chosen "
+            f"A row is given {second} where its probability of that reaches the threshold. A threshold that is chosen "
             "on these rows will look better here than on new ones."
         )
         caption = "Accuracy and the gaps against the threshold. The dashed line is the deployed one."
@@ -102,12 +106,12 @@ def _figure(steps: np.ndarray, accuracy: Any, gaps: dict[tuple[str, str], np.nda
         if name in _DRAWN or not any((attribute, other) in gaps for other in _DRAWN):
             panels.setdefault(f"Gaps by {' '.join(attribute.split()):.40}", {})[name] = values
     panels = dict(list(panels.items())[:_MOST_PANELS])
-    style: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+    style: Any = {"text.parse_math": False, "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
     colours = dict(zip(("", *_GAPS), ("#1b1f23", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")))
     with matplotlib.style.context(["default", style]):
-        height = 0.9 + 1.6 * len(panels)
-        figure = Figure((7, height))
-        margins = {"left": 0.09, "right": 0.98, "top": 1 - 0.3 / height, "bottom": 0.85 / height, "hspace": 0.35}
+        height = 1.15 + 1.6 * len(panels)
+        figure = Figure((4.1, height))  # as narrow as MLflow's pane, so that its text is not shrunk there
+        margins = {"left": 0.14, "right": 0.96, "top": 1 - 0.3 / height, "bottom": 1.1 / height, "hspace": 0.35}
         column = figure.subplots(len(panels), sharex=True, squeeze=False, gridspec_kw=margins)[:, 0]
         lines: dict[str, Any] = {}
         for axes, (title, curves) in zip(column, panels.items()):
@@ -119,6 +123,6 @@ def _figure(steps: np.ndarray, accuracy: Any, gaps: dict[tuple[str, str], np.nda
         column[-1].set(xlabel="threshold", xlim=(0, 1))
         names = sorted(filter(None, lines), key=lambda name: name not in _GAPS)
         labels = [name.removesuffix("_difference").replace("_", " ") for name in names]
-        figure.legend([lines[name] for name in names], labels, loc="lower center", ncols=4, frameon=False)
+        figure.legend([lines[name] for name in names], labels, loc="lower center", ncols=2, frameon=False)
         figure.savefig(file := io.BytesIO(), format="png", dpi=110)
     return file.getvalue()

@@ -4,7 +4,7 @@ from mlflow_xai.analyses.explanation_gaps import ExplanationGaps
 from mlflow_xai.analyses.fairness import Fairness
 from mlflow_xai.core.results import Results, Row
 from mlflow_xai.core.wording import number, percent
-from mlflow_xai.fairness.metrics import FAIRNESS, THEIL
+from mlflow_xai.fairness.metrics import FAIRNESS, SWAP, THEIL
 from mlflow_xai.report.figures import RATES
 
 _SHARES = {
@@ -28,22 +28,28 @@ _NUMBERS = {
 def by_attribute(results: Results) -> dict[str, Row]:
     """What the report shows of each attribute."""
     fairness, explained, found = results[Fairness], results[ExplanationGaps], {}
-    clear = explained.clear()
+    clear, positive = explained.clear(), results.run.data.positive_class
     for name in fairness.attributes:
         groups, withheld = fairness.listed(name)
         gaps, columns = [row for row in fairness.fairness if row["attribute"] == name], groups[0] if groups else {}
         rows = [row for row in explained.explanation_gaps if row["attribute"] == name]
+        told = [row | {"sentence": _sentence(row, groups, positive)} for row in gaps if row["value"] is not None]
+        own, versus = [row for row in told if "group" not in row], dict[tuple[str, str], list[Row]]()
+        for row in (row for row in told if "group" in row):
+            versus.setdefault((row["group"], row["against"]), []).append(row)
         found[name] = {
             "groups": groups,
             "withheld": withheld,
-            "against": next((row["against"] for row in gaps if "against" in row), None),
+            "against": next((row["against"] for row in own if "against" in row), None),
             "rates": [rate for rate in (*RATES, "calibration_error") if rate in columns],
             "recalls": [
                 column
                 for column in columns
                 if column.startswith("recall_") and f"{column}_ci_low" in columns and not column.endswith("_gap")
             ],
-            "gaps": [row | {"sentence": _sentence(row, groups, results.run.data.positive_class)} for row in gaps],
+            "gaps": own,
+            "versus": versus,
+            "some_undefined": len(told) < len(gaps),
             "explanation_gaps": [
                 row | {"clear": row in clear} for row in rows if row["metric"].startswith("explanation_gap/")
             ],
@@ -56,7 +62,9 @@ def by_attribute(results: Results) -> dict[str, Row]:
 def _sentence(gap: Row, groups: list[Row], positive: object) -> str:
     """Empty for a metric that is not a gap between two groups' rates."""
     *where, name = gap["metric"].split("/")
-    if name not in FAIRNESS or name == THEIL or gap["value"] is None:
+    if name == SWAP:
+        return f"With only the group changed, {percent(gap['value'])} of the decisions change."
+    if name not in FAIRNESS or name == THEIL:
         return FAIRNESS[name].question if name in FAIRNESS else ""
     if where:
         groups = [row for row in groups if row["group"] in (gap.get("group"), gap.get("against"))]

@@ -14,7 +14,7 @@ from mlflow_xai.report.decision import NO_CHANGE, Outcome
 from mlflow_xai.report.wording import chance, shortened, skips, span
 
 _MARKS = {"better": " +", "no better": " =", "worse": " -"}
-_MOST_FAIRNESS_ROWS = 30
+_MOST_FAIRNESS_ROWS, _MOST_UNCHANGED_ROWS = 30, 20
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
@@ -37,6 +37,11 @@ def _wrapped(text: str, mark: str = "") -> str:
     )
 
 
+def _range(counts: list[int]) -> str:
+    """A costly explainer may get fewer samples than the others."""
+    return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+
+
 def table(results: Results) -> str:
     quality, data = results[ExplanationQuality], results.run.data
     scores = [f"{name} {number(figure.value)}" for name, figure in results[Performance].performance.items()]
@@ -51,11 +56,11 @@ def table(results: Results) -> str:
             for row in quality.summary
         }
         labels = list(quality.explainers)
-        counts: dict[str, int] = {}
+        counts: dict[str, list[int]] = {}
         for row in quality.summary:
-            counts[row["metric"]] = max(counts.get(row["metric"], 0), row["n"])
+            counts.setdefault(row["metric"], []).append(row["n"])
         rows = [
-            [name, quality.about[name].better, f"{n:,}", *(cells.get((name, label), "") for label in labels)]
+            [name, quality.about[name].better, _range(n), *(cells.get((name, label), "") for label in labels)]
             for name, n in counts.items()
         ]
         legend = (
@@ -96,6 +101,7 @@ def differences(outcome: Outcome) -> str:
     blocks = []
     for decision in outcome.decisions:
         challenger, header = decision.challenger, ["key", "before", "after", "difference", "95% interval", "", ""]
+        unchanged = challenger.having(NO_CHANGE) + challenger.having("")
         rows = [
             [
                 row["key"],
@@ -104,7 +110,9 @@ def differences(outcome: Outcome) -> str:
                 chance(row["p_value"]),
                 row["verdict"],
             ]
-            for row in challenger.notable + challenger.having(NO_CHANGE, "")
+            for row in challenger.notable + unchanged[:_MOST_UNCHANGED_ROWS]
         ]
-        blocks.append(f"{_wrapped(f'{decision.name} against {decision.first}')}\n{aligned([header, *rows])}")
+        rest = len(unchanged) - _MOST_UNCHANGED_ROWS
+        more = f"\n{rest} more with no clear change are on the page, and in Comparison.table." * (rest > 0)
+        blocks.append(f"{_wrapped(f'{decision.name} against {decision.first}')}\n{aligned([header, *rows])}{more}")
     return "\n\n".join(blocks)
