@@ -113,7 +113,8 @@ def lxt(folder):
     ids = torch.tensor([found[:16] for found in tokenizer(sentences(folder, 40))["input_ids"] if len(found) >= 16][:8])
     endings = tokenizer(" good bad and")["input_ids"]
     ours = mlflow_xai.explain(model, ids, "attnlrp", target=0, output=lambda output: output.logits[:, -1, endings])
-    monkey_patch(modeling_gpt2)
+    with mock.patch.object(modeling_gpt2, "ALL_ATTENTION_FUNCTIONS", modeling_gpt2.ALL_ATTENTION_FUNCTIONS):
+        monkey_patch(modeling_gpt2)  # it makes a plain dict of those, which transformers 5 cannot use
     vectors = model.get_input_embeddings()(ids).requires_grad_()
     model(inputs_embeds=vectors).logits[:, -1, endings[0]].sum().backward()
     theirs = (vectors * vectors.grad).sum(2).detach()

@@ -68,10 +68,10 @@ def test_segmenter(example, shared):
 
 
 def test_detector(example, shared):
-    pytest.importorskip("timm")
     found = example("detector.py", shared / "pets", "--samples", 2)["detector"].data.metrics
     assert found["model/accuracy"] == 1
-    assert {"xai/pointing_game/attnlrp", "xai/pointing_game/gradcam"} <= found.keys()
+    assert found["xai/relevance_mass_accuracy/gradcam"] > found["xai/relevance_mass_accuracy/random"]
+    assert "xai/pointing_game/attnlrp" in found
 
 
 def test_during_training(example, shared, store, capsys):
