@@ -12,7 +12,7 @@ from mlflow_xai.core.results import Analysis, Results, Row, Section
 
 if TYPE_CHECKING:
     from mlflow_xai.engine.context import Context
-    from mlflow_xai.fairness.audit import Population
+    from mlflow_xai.fairness.population import Population
 
 _STEPS = np.arange(1, 100) / 100
 _DRAWN = ("statistical_parity_difference", "equal_opportunity_difference", "equalized_odds_difference")

@@ -25,10 +25,10 @@ def judged_changes(first: Results, other: Results) -> tuple[list[Row], list[Chan
         for run in (first, other)
     )
     deciding = {}
-    for name, finding in (old | new).items():
-        own = dict(harm_to_group(finding, first, other)) if (name in old) != (name in new) else {}
+    for problem, finding in (old | new).items():
+        own = dict(harm_to_group(finding, first, other)) if (problem in old) != (problem in new) else {}
         found |= own
-        deciding[name] = [*own, *_deciding(finding, other if name in new else first)]
+        deciding[problem] = [*own, *_deciding(finding, other if problem in new else first)]
     tests = {name: it.change for name, it in found.items() if it.change and it.directed and not it.judged_by}
     corrected = dict(zip(tests, holm([change.p_of_gain for change in tests.values()])))
 
@@ -49,12 +49,12 @@ def judged_changes(first: Results, other: Results) -> tuple[list[Row], list[Chan
         return NO_CHANGE if change and change.gain > 0 else NOT_JUDGED, known.why_untested
 
     problems = []
-    for name, finding in (new | old | new).items():  # the later run's come first, in its own words
+    for problem, finding in (new | old | new).items():  # the later run's come first, in its own words
         if finding.level != "problem":
             continue
-        verdicts = {judged(each)[0] for each in deciding[name] if each in tests}
-        keys = [prefix + each for each in deciding[name]]
-        problems.append(_changed(finding, name in old, name in new, verdicts, keys))
+        verdicts = {judged(each)[0] for each in deciding[problem] if each in tests}
+        keys = [prefix + each for each in deciding[problem]]
+        problems.append(_changed(finding, problem in old, problem in new, verdicts, keys))
     rows = []
     # A key that only the later run has counts where it can be tested, since a small group may have come to set a gap.
     for name in [*before, *(name for name in after if name not in before and name in tests)]:

@@ -20,8 +20,9 @@ from mlflow_xai.engine.job import Job
 from mlflow_xai.engine.plan import Plan, unmet
 from mlflow_xai.engine.summary import Summary
 from mlflow_xai.fairness.attributes import Attribute
-from mlflow_xai.fairness.audit import Population, groupings
+from mlflow_xai.fairness.audit import groupings
 from mlflow_xai.fairness.buckets import Buckets, Secret
+from mlflow_xai.fairness.population import Population
 from mlflow_xai.fairness.withholding import exposed
 from mlflow_xai.passes.pool import Pool
 from mlflow_xai.predictors.model import Model

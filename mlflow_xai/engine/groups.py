@@ -17,11 +17,12 @@ from mlflow_xai.engine.job import Key, Phase
 from mlflow_xai.engine.summary import Summary
 from mlflow_xai.fairness import aif360
 from mlflow_xai.fairness.attributes import Attribute
-from mlflow_xai.fairness.audit import Population, Tables, audit, only_listed
+from mlflow_xai.fairness.audit import Tables, audit
 from mlflow_xai.fairness.buckets import Secret
 from mlflow_xai.fairness.explanations import explanation_gaps, revealing_features
 from mlflow_xai.fairness.gaps import Gap
 from mlflow_xai.fairness.metrics import SWAP
+from mlflow_xai.fairness.population import Population, only_listed
 from mlflow_xai.fairness.swaps import swap_rate
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, exposed_among_named
 from mlflow_xai.inputs.reader import Reader

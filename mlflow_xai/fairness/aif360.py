@@ -19,7 +19,7 @@ from mlflow_xai.core.statistics import mean_of
 from mlflow_xai.core.streams import seed_for
 from mlflow_xai.data.samples import gather
 from mlflow_xai.fairness.attributes import Attribute, crossed, grouped
-from mlflow_xai.fairness.audit import NO_FAVORABLE_LABEL, NO_LABELS, Population, group_names, too_few_groups
+from mlflow_xai.fairness.population import NO_FAVORABLE_LABEL, NO_LABELS, Population, group_names, too_few_groups
 from mlflow_xai.fairness.withholding import FEWEST_ROWS, WITHHELD, listed
 
 PREFIX = "aif360."

@@ -9,8 +9,9 @@ import pandas as pd
 from mlflow_xai.core.results import Row
 from mlflow_xai.core.streams import seed_for
 from mlflow_xai.fairness.attributes import Attribute
-from mlflow_xai.fairness.audit import Tables, group_names, too_few_groups
+from mlflow_xai.fairness.audit import Tables
 from mlflow_xai.fairness.gaps import Gap, gap, sets_gaps
+from mlflow_xai.fairness.population import group_names, too_few_groups
 from mlflow_xai.fairness.resampling import Rows
 from mlflow_xai.fairness.withholding import listed
 from mlflow_xai.inputs.features import Features

@@ -8,8 +8,8 @@ import pandas as pd
 
 from mlflow_xai.core.streams import seed_for
 from mlflow_xai.fairness.attributes import Attribute
-from mlflow_xai.fairness.audit import Population, too_few_groups
 from mlflow_xai.fairness.gaps import Gap
+from mlflow_xai.fairness.population import Population, too_few_groups
 from mlflow_xai.fairness.resampling import Rows
 from mlflow_xai.fairness.withholding import listed
 from mlflow_xai.inputs.layout import chosen

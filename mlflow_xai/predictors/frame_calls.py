@@ -1,6 +1,6 @@
 """Calls a model that takes a DataFrame: with the types that it expects, and naming the row on which it fails."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ class FrameCall:
     function: Callable[[Any], Any]
     names: list[Any] | None
     """The columns as the model knows them, or None if it takes an array."""
-    output: str | None
+    output: str | Callable[[Any], Any] | None
     header: list[Any] | None = None
     """The names of the columns that it last returned, if it names them."""
 
@@ -40,6 +40,8 @@ class FrameCall:
         return found[:, 0] if found.shape[1:] == (1,) else found
 
     def _chosen(self, found: Any) -> Any:
+        if callable(self.output):
+            return self.output(found)
         if isinstance(found, list) and found and isinstance(found[0], Mapping):
             found = pd.DataFrame(found)
         if not isinstance(found, Mapping | pd.DataFrame | tuple):
@@ -101,6 +103,16 @@ class FrameCall:
             f"The model fails on {where(start)}{cause} ({first_line(own)}). Let it take such values, or correct or "
             "drop the rows that hold them."
         )
+
+
+def as_declared(frame: pd.DataFrame, specs: Sequence[Any]) -> pd.DataFrame:
+    """Numbers in the types of the signature. MLflow refuses the int64 that a file gives where a double is declared."""
+    frame = frame.copy(deep=False)
+    for spec in (spec for spec in specs if str(spec.name) in frame and hasattr(spec.type, "to_numpy")):
+        name, dtype = str(spec.name), spec.type.to_numpy()
+        if dtype.kind in "biuf" and frame[name].dtype.kind in "biuf" and frame[name].dtype != dtype:
+            frame[name] = frame[name].astype(dtype) if dtype.kind == "f" else without_loss(frame[name], dtype)
+    return frame
 
 
 def in_common_types(frame: pd.DataFrame, other: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -1,8 +1,7 @@
 """A model of another flavour: a pyfunc, a pipeline or a function. On a table it is explained in its own columns."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -20,14 +19,12 @@ from mlflow_xai.data.samples import Samples
 from mlflow_xai.data.sources import Table, by_name, in_batches
 from mlflow_xai.data.tables import text_to_numbers
 from mlflow_xai.inputs.background import given_rows
-from mlflow_xai.inputs.features import Features
-from mlflow_xai.inputs.frame import Frame, FrameReader, read_frame
-from mlflow_xai.predictors.frame_calls import MOST_CELLS, MOST_ROWS, FrameCall, in_common_types, without_loss
+from mlflow_xai.inputs.frame import read_frame
+from mlflow_xai.predictors.frame_calls import MOST_CELLS, FrameCall, as_declared, in_common_types
+from mlflow_xai.predictors.frame_model import FrameModel, FrameScores, Reading, changed_row, spare_from_noise
 from mlflow_xai.predictors.model import NO_MODEL, Model, PassCounter, rows_agree
 from mlflow_xai.predictors.predictor import Predictor
 
-CLIP = 1e-4
-"""Probabilities are kept this far from 0 and 1, since a forest's are often 0 and would have no log-odds."""
 _ONLY_LABELS = Skip(
     Need.MODEL,
     "The model returns labels, and an explanation needs scores.",
@@ -39,27 +36,6 @@ _NOT_ROW_BY_ROW = Skip(
     "The model's output for a row changes from call to call, or with the other rows in its frame.",
     "Look for dropout, or for an encoding or a scaling that it fits anew to each frame.",
 )
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How a model's answers become f. It is settled once, on the data and the reference rows."""
-
-    columns: Any
-    """The outputs that count, in the order of the classes."""
-    form: str
-    """ "number", "probabilities" or "logits"."""
-
-    def scores(self, answers: np.ndarray) -> np.ndarray:
-        values = (answers[:, self.columns] if answers.ndim == 2 else answers).astype(float)
-        if self.form == "number":
-            return values[:, None]
-        several = values.ndim == 2 and values.shape[1] > 2
-        if self.form == "probabilities":
-            values = values.clip(CLIP, 1 - CLIP)
-            values = np.log(values) if several else special.logit(values if values.ndim == 1 else values[:, 1])
-        odds = values if several or values.ndim == 1 else values[:, 1] - values[:, 0]
-        return odds if several else np.stack([-odds, odds], axis=1)
 
 
 class Pyfunc(Predictor):
@@ -137,8 +113,8 @@ class Pyfunc(Predictor):
             if other.shape[1:] != frame.shape[1:]:
                 raise InputError(f"`background` has shape {other.shape}, but the model reads {frame.shape[1]} columns.")
             frame, other = in_common_types(frame, pd.DataFrame(other).set_axis(frame.columns, axis=1))
-            self.background = _as_declared(other, specs)
-        self.inputs = _as_declared(frame, specs)
+            self.background = as_declared(other, specs)
+        self.inputs = as_declared(frame, specs)
 
     def _reading(self, answers: np.ndarray) -> Reading | None:
         """None for a model that returns labels."""
@@ -211,7 +187,7 @@ class Pyfunc(Predictor):
     def decisions(self, table: pd.DataFrame, threshold: float) -> np.ndarray:
         if (own := self._own_labels(table)) is not None:
             return own
-        found = self.call(table, _changed_row, self.inputs)
+        found = self.call(table, changed_row, self.inputs)
         return decide(self.reading.scores(found), threshold) if self.reading else found
 
     def explainable(self, samples: Samples, options: Options, is_reference: bool = True) -> Model:
@@ -226,32 +202,18 @@ class Pyfunc(Predictor):
         if self.reading is None or self.width is None or self.counter is None:
             raise _ONLY_LABELS
         reader = read_frame(frame, self.background, options, is_reference)
-        forward = _Forward(self.call, self.reading, reader.frame, self.counter, frame[:8])
+        forward = FrameScores(self.call, self.reading, reader.frame, self.counter, frame[:8])
         for rows in (np.array([reader.size - 1]), np.arange(min(reader.size, 8))):
             if not rows_agree(forward([reader.load(rows).inputs]), self.predict(rows)).all():
                 raise _NOT_ROW_BY_ROW
         threshold = options.threshold
         if is_reference:
-            self._spare_from_noise(reader)
+            spare_from_noise(self.call, reader)
             if self.estimates and samples.predictions is None:
                 threshold = deployed_threshold(self.outcomes(samples, options), threshold) or threshold
         return FrameModel(
             reader=reader, forward=forward, width=self.width, threshold=threshold, counter=self.counter, stands_in=True
         )
-
-    def _spare_from_noise(self, reader: FrameReader) -> None:
-        """A column takes no noise if the model refuses values between or beyond those that occur."""
-        (profile,), row = reader.profiles, reader.load(np.arange(1)).inputs
-
-        def fails(columns: Tensor) -> bool:
-            ends = torch.stack([profile.low - profile.scale / math.pi, profile.high + profile.scale / math.pi])
-            probe = row.repeat(2, 1).index_copy_(1, columns, ends[:, columns])
-            return isinstance(self.call.attempt(reader.frame.decode(probe)), Exception)
-
-        noisy = profile.scale.nonzero()
-        for column in noisy if fails(noisy[:, 0]) else ():
-            if fails(column):
-                profile.scale[column] = profile.continuous[column] = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker needs only the scores, since the model travels in its explainable form."""
@@ -259,48 +221,3 @@ class Pyfunc(Predictor):
 
     def identity(self) -> Iterator[Any]:
         yield from (self.model, vars(self).get("answers"))
-
-
-def _as_declared(frame: pd.DataFrame, specs: Sequence[Any]) -> pd.DataFrame:
-    """Numbers in the types of the signature. MLflow refuses the int64 that a file gives where a double is declared."""
-    frame = frame.copy(deep=False)
-    for spec in (spec for spec in specs if str(spec.name) in frame and hasattr(spec.type, "to_numpy")):
-        name, dtype = str(spec.name), spec.type.to_numpy()
-        if dtype.kind in "biuf" and frame[name].dtype.kind in "biuf" and frame[name].dtype != dtype:
-            frame[name] = frame[name].astype(dtype) if dtype.kind == "f" else without_loss(frame[name], dtype)
-    return frame
-
-
-def _changed_row(_: int) -> str:
-    return "a row that was put together from the values of several"
-
-
-@dataclass(frozen=True)
-class _Forward:
-    call: FrameCall
-    reading: Reading
-    frame: Frame
-    counter: PassCounter
-    sound: pd.DataFrame
-
-    def __call__(self, arguments: Sequence[Tensor]) -> Tensor:
-        (inputs,) = arguments
-        self.counter.count(len(inputs))
-        answers = self.call(self.frame.decode(inputs), _changed_row, self.sound)
-        return torch.from_numpy(self.reading.scores(answers)).to(inputs.device)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FrameModel(Model):
-    is_module = False
-
-    def lacks(self, need: Need) -> Skip | None:
-        if need is Need.NO_CODES and self.reader.features.inputs[0].codes:
-            return Skip(need, "It would change categories into values that do not exist.", "Use our own metrics.")
-        return super().lacks(need)
-
-    def pass_rows(self, features: Features) -> int:
-        return max(1, min(MOST_ROWS, MOST_CELLS // features.shape[0]))
-
-    def to(self, device: torch.device) -> Model:
-        return self  # the model reads frames, wherever it runs

@@ -87,7 +87,8 @@ def in_percent(panel: Panel) -> list[Row]:
     values = np.array(panel.values, dtype=float)
     known = np.nan_to_num(values)
     least = min(0, known.min())
-    zero, places = (100 * (part - least) / ((max(0, known.max()) - least) or 1) for part in (0, known))
+    scale = 100 / ((max(0, known.max()) - least) or 1)
+    zero, places = -least * scale, (known - least) * scale
     return [
         {
             "text": number(given[0]) if given[0] is not None or given[1] is None else "",

@@ -52,7 +52,7 @@ def draw(results: Results) -> dict[str, bytes]:
 def panels(png: bytes) -> list[Row]:
     """Each panel's `label` and `scores`, with its `image`, `bars` or `words`. An older PNG is one panel."""
     sheet = Image.open(io.BytesIO(png))
-    whole = {"label": "", "scores": [], "box": (0, 0, *sheet.size)}
+    whole: Row = {"label": "", "scores": [], "box": (0, 0, *sheet.size)}
     found = json.loads(sheet.info[_PANELS]) if _PANELS in sheet.info else [whole]
     return [panel | {"image": sheet.crop(panel["box"])} if "box" in panel else panel for panel in found]
 

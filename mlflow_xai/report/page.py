@@ -76,7 +76,7 @@ def report(results: Results, origin: Mapping[str, str] | None = None) -> str:
     unsigned = [label for label in quality.graded if quality.explainers[label].signed is False]
     signed = any(explainer.signed for explainer in quality.explainers.values())
     sections: list[tuple[str, Section, dict[str, bytes], bool]] = []
-    anchors = {}
+    anchors: dict[str, str] = {}
     for analysis in results.analyses:
         if section := analysis.section(results):
             anchor, claims = type(analysis).__name__.lower(), [found.claim for found in analysis.findings(results)]

@@ -50,6 +50,7 @@ EXPECTED = np.array([brute_force(log_odds, ROWS.iloc[[row]], BACKGROUND) for row
             {"target": "bad", "classes": ["good", "bad"]},
         ),
         (lambda rows: {"deny": score(rows) > 0.5, "p": score(rows)}, {"output": "p"}),
+        (lambda rows: 1000 * score(rows), {"output": lambda points: points / 1000}),
         (lambda rows: np.column_stack([0 * score(rows), log_odds(rows)]), {"task": "regression"}),
     ],
 )
