@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from mlflow_xai.data.samples import Samples
 from mlflow_xai.data.sources import Source, in_batches
 from mlflow_xai.data.texts import Tokens, as_texts
 from mlflow_xai.inputs.layout import Usage
+from mlflow_xai.predictors.embedded_texts import EmbeddedTexts, OnEmbeddings
 from mlflow_xai.predictors.model import Model, rows_agree
 from mlflow_xai.predictors.module import TorchModule
 from mlflow_xai.predictors.pytorch.copying import PrivateCopy, private_copy
@@ -119,15 +121,18 @@ class TextPipeline(TorchModule):
     def explainable(self, samples: Samples, options: Options, is_reference: bool = True) -> Model:
         given, tokenizer = self.trial.private.widened(), self.source.tokenizer
         source = EmbeddedTexts(self.source, cast(Any, given.module).get_input_embeddings())
-        private = PrivateCopy(OnEmbeddings(given.module, self.source.keys, source.frames).eval(), None, given.dtype)
         probe = [torch.from_numpy(part).to(self.device) for part in source.read(self.probe_rows)]
-        remedy = "Give the model its tokenizer's output as the inputs, in place of the pipeline and the texts."
-        try:
-            trial = run_trial(private, probe, None, None, options, self.width, self.counter)
-        except InputError as error:
-            raise Skip(Need.MODEL, f"This text model cannot run on embeddings. {error}", remedy) from error
-        if not rows_agree(trial.scores, self.trial.scores, self.trial.private.tolerance).all():
-            raise Skip(Need.MODEL, "This text model gives other logits on embeddings than on tokens.", remedy)
+        ordinary = np.setdiff1d(np.arange(source.size), [*tokenizer.all_special_ids, self.source.pad_id])
+        for placeholders in (None, ordinary[-self.source.lengths.max() :]):
+            module = OnEmbeddings(given.module, self.source.keys, source.frames, placeholders).eval()
+            with suppress(InputError):
+                private = PrivateCopy(module, None, given.dtype)
+                trial = run_trial(private, probe, None, None, options, self.width, self.counter)
+                if rows_agree(trial.scores, self.trial.scores, self.trial.private.tolerance).all():
+                    break
+        else:
+            remedy = "Give the model its tokenizer's output as the inputs, in place of the pipeline and the texts."
+            raise Skip(Need.MODEL, "This text model does not give its own logits on embeddings.", remedy)
         blanks = (tokenizer.mask_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.eos_token_id, 0)
         blank = next(token for token in blanks if token is not None)
         usages = [Usage("text", tuple(probe[0].shape[1:]), blank_token=blank, vocabulary=source)]
@@ -155,49 +160,3 @@ def _most_tokens(classifier: Any) -> int | None:
             first = getattr(layer, "padding_idx", None)  # RoBERTa's positions start after its padding id
             return min(positions, len(layer.weight) - first - 1) if first is not None else positions
     return None
-
-
-class OnEmbeddings(nn.Module):
-    """Takes the embeddings of a text's tokens, and sets them in their frame, so that nothing changes special tokens."""
-
-    def __init__(self, classifier: Any, keys: tuple[str, ...], frames: dict[int, np.ndarray]) -> None:
-        super().__init__()
-        self.classifier, self.keys, self.frames = classifier, keys, frames
-
-    def forward(self, text: Tensor, frame: Tensor | None = None) -> Any:
-        if frame is None:
-            frame = torch.tensor(self.frames[text.shape[1]], device=text.device).expand(len(text), -1, -1)
-        ids, *others = frame.unbind(1)
-        places = ((ids < 0).cumsum(1) - 1).clamp(min=0)[..., None].expand(-1, -1, text.shape[2])
-        special = self.classifier.get_input_embeddings()(ids.clamp(min=0))
-        vectors = torch.where((ids < 0)[..., None], text.gather(1, places), special)
-        return self.classifier(inputs_embeds=vectors, **dict(zip(self.keys[1:], others)))
-
-
-class EmbeddedTexts(Source):
-    """Texts as (rows, tokens, width). A row's frame is its tokenizer's output with -1 for each token of the text."""
-
-    def __init__(self, tokens: Tokens, layer: Any) -> None:
-        self.tokens, self.layer, self.size, self.words = tokens, layer, len(layer.weight), tokens.words
-        self.lengths = np.array([marks.sum() for marks in tokens.is_text])
-        # Pairs of one length part in different places, so their frames are a second input.
-        alike = () if tokens.texts.pairs else zip(*np.unique(self.lengths, return_index=True))
-        self.frames = {int(length): self._frame(int(row)) for length, row in alike}
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def _frame(self, row: int) -> np.ndarray:
-        frame = self.tokens.planes[row].copy()
-        frame[0, self.tokens.is_text[row]] = -1
-        return frame
-
-    def _embedded(self, ids: Any) -> Tensor:
-        return self.layer(torch.as_tensor(ids, device=self.layer.weight.device)).cpu()
-
-    def read(self, rows: np.ndarray) -> list[np.ndarray]:
-        vectors = self._embedded(np.stack([self.tokens.ids(row) for row in rows])).numpy()
-        return [vectors] if self.frames else [vectors, np.stack([self._frame(row) for row in rows])]
-
-    def vector(self, token: int) -> Tensor:
-        return self._embedded([token])[0]

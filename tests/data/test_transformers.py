@@ -108,6 +108,14 @@ def test_predictions_equal_the_pipelines_own_on_long_and_mixed_texts(settings, c
     assert mlflow_xai.explain(pipeline, LONG, "input_x_gradient").any(1).all()
 
 
+def test_a_model_that_insists_on_token_ids_has_each_token_removed_from_its_encoder_and_its_decoder():
+    ends = {"pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 3}
+    pipeline = piped("Bart", decoder_layers=1, decoder_attention_heads=2, init_std=0.3, num_labels=2, **ends)
+    masked = its_odds(pipeline, ["[MASK] good film", "a [MASK] film", "a good [MASK]"])
+    found = mlflow_xai.explain(pipeline, TEXTS[:2], "occlusion", target=1)[0, 1:4]
+    torch.testing.assert_close(found, its_odds(pipeline, TEXTS[:1]) - masked, atol=1e-4, rtol=1e-3, check_dtype=False)
+
+
 def test_pairs_in_each_form_get_the_pipelines_scores_and_captums_attributions():
     pipeline, pairs = piped(), [("a good", "film"), ("bad", "a example"), ("good films", "a bad bad film")]
     first, second = map(list, zip(*pairs))
