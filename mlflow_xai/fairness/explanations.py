@@ -49,7 +49,8 @@ def explanation_gaps(
             largest = gap("difference", [estimate], [sets_gaps(estimate, sizes, large)])
         name = f"explanation_gap/{metric}/{explainer}"
         if np.isnan(largest.value):
-            tables.skipped.append(too_few_groups(least).row(f"explanation_gap/{metric}", explainer, attribute.name))
+            skip = too_few_groups(least, "Set `max_samples`, which then holds for every metric. Or give more rows")
+            tables.skipped.append(skip.row(f"explanation_gap/{metric}", explainer, attribute.name))
         else:
             row = {"attribute": attribute.name, "metric": name} | largest._asdict()
             tables.fairness.append(row | {"path": ["explanation_gap", metric, explainer]})

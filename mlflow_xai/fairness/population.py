@@ -43,11 +43,11 @@ class Population:
         return (1,) if self.favorable is None and len(self.outcomes.classes or ()) == 2 else self.favorable
 
 
-def too_few_groups(least: int) -> Skip:
+def too_few_groups(least: int, remedy: str = "Evaluate more rows") -> Skip:
     return Skip(
         Need.GROUPS,
         f"Too few groups have {max(least, FEWEST_ROWS)} rows or more and a value for the rate.",
-        "Evaluate more rows, merge groups, or lower `min_group_size`.",
+        f"{remedy}, merge groups, or lower `min_group_size`.",
     )
 
 
