@@ -144,7 +144,7 @@ def reasons(
 
     Args:
         model: As for `explain`. It must read a table.
-        rows: A DataFrame, an array, or what `dataset` returns.
+        rows: A DataFrame, an array, what `dataset` returns, one row as a Series or a dict, or a list of dicts.
         background: The rows that these are compared with, such as 100 of the training rows.
         target: One class, or one for each row. By default each row's predicted class.
         k: The most reasons for one row. A feature that pushes the other way is no reason, so there may be fewer.
@@ -155,9 +155,10 @@ def reasons(
         A row for each reason: `sample` (the position in `rows`, or its `ids`), `rank` (1 is the strongest), `feature`,
         `value` (as the row has it) and `attribution`, which for two classes is in log-odds.
     """
+    from mlflow_xai.data.tables import as_table
     from mlflow_xai.engine import explain
 
-    module, samples, _ = fitted(model, as_samples(rows, Options()), Options())
+    module, samples, _ = fitted(model, as_samples(as_table(rows), Options()), Options())
     return explain.reasons(module, samples, explainer or "shapley", target, k, parameters | {"background": background})
 
 

@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,15 @@ from mlflow_xai.data.names import tidy
 _SEPARATORS = ",;\t|"
 _ONE_HEADER = "The header must be the first line, and one row only."
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
+
+
+def as_table(rows: Any) -> Any:
+    """One row as a Series or a dict, or a list of dicts, as a DataFrame. Anything else stays as it is."""
+    records = [dict(rows)] if isinstance(rows, pd.Series | Mapping) else rows
+    are_records = isinstance(records, list) and all(isinstance(record, Mapping) for record in records)
+    if are_records and all(np.ndim(cell) == 0 for row in records for cell in row.values()):
+        return pd.DataFrame(records)
+    return rows
 
 
 def parse_table(text: str, path: Path, options: Options) -> tuple[pd.DataFrame, dict[str, pd.Series]]:

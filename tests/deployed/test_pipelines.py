@@ -204,6 +204,8 @@ def test_an_applicant_who_is_typed_in_gets_the_types_of_the_reference_rows():
     applicant = pd.DataFrame([{"income": None, "housing": None, "sex": "f", "loans": 0, "phone": True}])
     found = mlflow_xai.reasons(model, applicant, background=BACKGROUND).set_index("feature")["value"]
     assert pd.isna(found["income"]) and found["sex"] == "f"
+    for form in (applicant.iloc[0], applicant.iloc[0].to_dict(), applicant.to_dict("records")):
+        assert mlflow_xai.reasons(model, form, background=BACKGROUND).set_index("feature")["value"].equals(found)
 
 
 def test_the_report_has_reasons_for_bad_outcomes_but_no_rare_word_and_none_without_heatmaps(tmp_path):
