@@ -18,7 +18,8 @@ _OPERATIONS_PER_BYTE = 10
 """Small layers spend their time moving values, and not multiplying them."""
 _FOR_ONE_PASS, _FOR_ONE_EXPLANATION = 3.2e10, 4e11
 """The operations that all of a task's rows may take for one forward pass each, or for one more explanation each."""
-_HUGE = 8e9
+_HUGE, _MANY_PASSES = 8e9, 1000
+"""The operations of one pass, and the passes of one task on one row, above which the fewest rows are halved."""
 _OUT_OF_SIGHT = 1e6
 """What a row is taken to cost in a model whose arithmetic cannot be seen, such as a pipeline."""
 _WITH_WEIGHTS = (
@@ -39,13 +40,12 @@ def row_counts(plan: Plan, model: Model) -> tuple[int, dict[tuple[str, str], int
     Metrics that run the explainer again are most of the cost, yet vary little between rows.
     """
     each = operations(model)
-    fewest, fewest_again = (16, 2) if each > _HUGE else (32, 4)
-    rows = _power_of_two(_FOR_ONE_PASS / each, fewest, MOST_ROWS)
-    counts = {
-        (label, name): _power_of_two(_FOR_ONE_EXPLANATION / each / max(10, plan.costs[label]), fewest_again, rows)
-        for label, name in plan.tasks
-        if Need.EXPLAINER in plan.metrics[name].needs
-    }
+    rows, counts = _power_of_two(_FOR_ONE_PASS / each, 16 if each > _HUGE else 32, MOST_ROWS), {}
+    for label, name in plan.tasks:
+        metric, cost = plan.metrics[name], plan.costs[label]
+        if Need.EXPLAINER in metric.needs:
+            fewest = 2 if each > _HUGE or cost * metric.calls(**metric.parameters) > _MANY_PASSES else 4
+            counts[label, name] = _power_of_two(_FOR_ONE_EXPLANATION / each / max(10, cost), fewest, rows)
     return rows, {task: count for task, count in counts.items() if count < rows}
 
 
