@@ -91,11 +91,12 @@ def _explained(
         options = options.model_copy(update={"classes": options.classes or named})
         targets = explained_classes(predictor.outcomes(samples, options), options, samples.size)
         found: list[Any] = [None] * samples.size
+        explain_rows = ready if for_reasons or reader.features.inputs[0].sums_channels else ready.raw
         for rows in reader.batches(np.arange(samples.size), options.batch_size or model.pass_rows(reader.features)):
             request = Request.of(model, reader, rows, options.seed)
             scores = predictor.predict(rows) if targets is None or model.stands_in else None
             chosen = torch.from_numpy(targets[rows]) if targets is not None else model.predicted(cast(Tensor, scores))
-            maps = (ready if for_reasons else ready.raw)(replace(request, target=chosen.to(request.target)))
+            maps = explain_rows(replace(request, target=chosen.to(request.target)))
             wrong = maps.flatten(1).isnan().any(1)
             if scores is not None and model.stands_in:
                 wrong |= ~rows_agree(request.scores(request.inputs).to(scores), scores)

@@ -89,7 +89,8 @@ def occlusion(
         blocks = removed_together(request)
         return feature_ablation(request, baseline) / blocks.flatten().bincount()[blocks]
     window, steps = _windows(request, sliding_window_shapes, strides)
-    return _ablate(Occlusion, request, baseline, sliding_window_shapes=window, strides=steps)
+    found = _ablate(Occlusion, request, baseline, sliding_window_shapes=window, strides=steps)
+    return found / window[0] if request.features.inputs[0].sums_channels else found
 
 
 @method(signed=True, paper="Kokhlikyan et al. 2020", cost=_count, blocks=removed_together)

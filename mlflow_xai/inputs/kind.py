@@ -44,6 +44,8 @@ class Input:
     controls: ClassVar[tuple[str, ...]] = ()
     """Controls, besides the random one."""
     longest_without_patches: ClassVar[float] = _MOST_SINGLE_POSITIONS
+    sums_channels: ClassVar[bool] = False
+    """Whether users see only the sum over its channels, which must then count a position's worth once."""
 
     number: int
     """Its position among the model's inputs."""

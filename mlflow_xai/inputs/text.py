@@ -12,6 +12,7 @@ from mlflow_xai.inputs.tokens import Tokens
 class Text(Tokens):
     kind = "text"
     offers = frozenset()
+    sums_channels = True
 
     def fits(self) -> bool:
         return self.vocabulary is not None

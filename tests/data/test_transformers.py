@@ -112,8 +112,13 @@ def test_a_model_that_insists_on_token_ids_has_each_token_removed_from_its_encod
     ends = {"pad_token_id": 0, "eos_token_id": 3, "decoder_start_token_id": 3}
     pipeline = piped("Bart", decoder_layers=1, decoder_attention_heads=2, init_std=0.3, num_labels=2, **ends)
     masked = its_odds(pipeline, ["[MASK] good film", "a [MASK] film", "a good [MASK]"])
-    found = mlflow_xai.explain(pipeline, TEXTS[:2], "occlusion", target=1)[0, 1:4]
-    torch.testing.assert_close(found, its_odds(pipeline, TEXTS[:1]) - masked, atol=1e-4, rtol=1e-3, check_dtype=False)
+    odds, empty = its_odds(pipeline, [TEXTS[0], "[MASK] [MASK] [MASK]"])
+    for explainer in ("occlusion", "feature_ablation"):
+        found = mlflow_xai.explain(pipeline, TEXTS[:2], explainer, target=1)[0, 1:4]
+        torch.testing.assert_close(found, odds - masked, atol=1e-4, rtol=1e-3, check_dtype=False)
+    for explainer in ("shapley", "kernel_shap"):
+        found = mlflow_xai.explain(pipeline, TEXTS[:1], explainer, target=1)
+        assert float(found.sum()) == pytest.approx(float(odds - empty), abs=0.01)
 
 
 def test_pairs_in_each_form_get_the_pipelines_scores_and_captums_attributions():
