@@ -9,6 +9,7 @@ import copy
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ import torch
 import mlflow_xai
 from benchmarks import models, planted
 from benchmarks.timing import DEVICE, fastest, header, inside_the_model, now, row, times
+from mlflow_xai.engine import row_counts
 
 evaluate = partial(mlflow_xai.evaluate, progress=False)
 
@@ -54,12 +56,16 @@ def _advice(results):
 
 
 def advice(folder, *kinds):
-    """Each model is a ResNet-18 that is tuned on the pets. The full runs need a GPU, or a day."""
+    """On a GPU each model is a ResNet-18 that is tuned on the pets. On a CPU, where those full runs would take a day,
+    it is a small network that gets ResNet-18's numbers of rows.
+    """
     header("The cheap call against 256 rows", "Model", "Explainer", "Problems", "Only cheap", "Only full")
-    for kind in kinds or (*planted.MARKS, *planted.HONEST[:4]):
-        case = planted.make(kind, True, 200, folder, tested=256, side=224)
-        run = partial(evaluate, case.model, mlflow_xai.dataset(case.images, case.labels), heatmaps=0)
-        (named, problems), (best, expected) = _advice(run()), _advice(run(max_samples=256))
+    side = 224 if DEVICE == "cuda" else 32
+    for kind in kinds or (*planted.MARKS, *planted.HONEST[: 4 if DEVICE == "cuda" else None]):
+        case = planted.make(kind, DEVICE == "cuda", 200, folder, tested=256, side=side)
+        run = partial(evaluate, case.model, mlflow_xai.dataset(case.images, case.labels), heatmaps=0, patch=side // 8)
+        with mock.patch.object(row_counts, "operations", return_value=3.9e9):
+            (named, problems), (best, expected) = _advice(run()), _advice(run(max_samples=256))
         same = named[0] in best if named else not best
         verdicts = "same" if same else f"{named} for {best}", "same" if problems == expected else "other"
         row(kind, *verdicts, problems - expected or "", expected - problems or "")

@@ -83,6 +83,14 @@ def metric[F: Callable[..., Any]](
 
     NaN is undefined. Keyword-only arguments with defaults are its parameters, and the docstring's first line is its
     question in the report.
+
+    Args:
+        category: The group that it is listed and selected under, such as "faithfulness".
+        better: Which direction is the better one, for comparisons and gates.
+        needs: What it cannot do without, such as "model" or "masks". Where one is missing, it is skipped.
+        bounds: The lowest and the highest score, within which its intervals stay.
+        paper: The source that the report names.
+        name: Its name in `metrics` and in the keys, if not the function's.
     """
     needs = [needs] if isinstance(needs, str) else list(needs)
     checks = [("category", category, CATEGORIES), ("direction", better, ("higher", "lower"))]
