@@ -88,7 +88,7 @@ def reading(folder):
     tokens = sum(map(len, pipeline.tokenizer(texts)["input_ids"]))
     alike = ["good " * (round(tokens / len(texts)) - 2)] * len(texts)
     works = predict(pipeline, texts), predict(pipeline, alike), lambda: pipeline(texts, batch_size=32)
-    ours, *others = cpu_seconds(*works, rounds=1)
+    ours, *others = cpu_seconds(*works)
     for name, seconds in zip(("as many tokens in texts of one length", "the pipeline, in batches of 32"), others):
         row("200 sentences", ours, name, seconds)
     photos = sorted(folder.glob("pets/images/*.jpg"))

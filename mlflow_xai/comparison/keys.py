@@ -158,9 +158,8 @@ def _audits(first: Results, other: Results, explained: bool) -> Iterator[tuple[s
     swaps_skipped = any(row["metric"] == SWAP for row in other.run.skipped)
     tables: dict[tuple[Any, ...], dict[str, GapMetric]] = {}
     for name, row in (rows[0] | rows[1]).items():
-        of_explanations = "/" in row["metric"] and not row["metric"].startswith(VERSUS)
-        if (metric := judged_as(row["metric"])) and (explained or not of_explanations):
-            groups = (row["group"], row["against"]) if "group" in row else ()
+        groups = (row.get("group"), row.get("against")) if row["metric"].startswith(VERSUS) else ()
+        if (metric := judged_as(row["metric"])) and (explained or groups or "/" not in row["metric"]):
             tables.setdefault((row["attribute"], *groups), {})[name] = metric
     for (attribute, *two), metrics in tables.items():
         if two:

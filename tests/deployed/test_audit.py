@@ -95,6 +95,7 @@ def test_a_group_that_falls_behind_the_reference_is_worse_though_the_widest_gap_
     old, new = approving(0.8, 0.78, 0.3), approving(0.8, 0.74, 0.3)
     comparison = Comparison([("1", "old", old), ("2", "new", new)])
     assert {key.rpartition("/")[0] for key in comparison.worse["key"]} == {"fairness/g/versus_privileged/b"}
+    assert len(comparison.worse.query("ci_low < difference < ci_high < 0")) == 2
     assert "disparate impact for b" in " ".join(comparison.decision.split())
     assert "“a” gets “True” more often than “b”: 80% against 74%" in new._repr_html_().replace("“1”", "“True”")
 
