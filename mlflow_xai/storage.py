@@ -48,7 +48,8 @@ def _save(folder: Path, images: dict[str, bytes]) -> None:
 
 def write_pictures(results: Results, folder: Path, origin: Mapping[str, str] | None = None) -> None:
     _save(folder / HEATMAPS, heatmaps.draw(results))
-    _save(folder / FIGURES, figures.draw(results))
+    for drawn in (figures.draw(results), *(analysis.figures for analysis in results.analyses)):
+        _save(folder / FIGURES, drawn)
     (folder / "report.html").write_text(page.report(results, origin), encoding="utf-8")
 
 

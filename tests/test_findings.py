@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import special, stats
 
 import mlflow_xai
@@ -160,6 +161,18 @@ def test_explainers_that_cannot_be_told_apart_are_named_together_and_noise_is_a_
     assert (problem.subject, problem.level, other.subject, other.level) == ("noise", "problem", "rough", "ok")
     assert set(best.subject.split(", ")) == {"true", "same"}
     assert "cannot tell them apart" in best.claim
+
+
+def test_a_weak_default_explainer_is_advice_and_one_that_was_asked_for_is_a_problem():
+    table, model = zoo.normal(200, 6) + 100 * (-1) ** np.arange(6, dtype=np.float32), torch.nn.Linear(6, 1)
+    with torch.no_grad():
+        model.weight.fill_(1)
+    options = {"metrics": "faithfulness_correlation", "task": "regression"}
+    results = zoo.evaluate(model, table, **options)
+    (finding,) = on("explainer", results)
+    assert (finding.level, finding.subject, results.metrics[PROBLEMS]) == ("ok", "integrated_gradients", 0)
+    assert finding.claim.endswith("but do not rely on input_x_gradient.")
+    assert zoo.evaluate(model, table, explainers="input_x_gradient", **options).metrics[PROBLEMS] == 1
 
 
 def test_an_explainer_that_beats_noise_but_loses_to_another_control_is_not_recommended():

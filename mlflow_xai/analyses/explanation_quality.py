@@ -78,9 +78,13 @@ class ExplanationQuality(Analysis):
     poolings: list[Row] = field(default_factory=list)
     heatmaps: list[Row] = field(default_factory=list)
     """The index of `Results.pictures`."""
+    default_explainers: bool = False
+    """Whether we chose them, and not the user."""
 
     @classmethod
     def run(cls, context: Context) -> Self:
+        from mlflow_xai.engine.plan import default_explainers
+
         plan, summary = context.plan, context.summary
         about = {
             name: MetricInfo(metric.category, metric.better, metric.question, metric.paper, metric.logs_gain)
@@ -94,7 +98,9 @@ class ExplanationQuality(Analysis):
             if label in dict(plan.tasks)
         }
         table, heatmaps = summary.table(context.skipped), summary.heatmaps(context.outcomes, context.class_names)
-        return cls(explainers, about, table, *summary.totals(), summary.poolings(), heatmaps)
+        defaults = {choice.label for choice in default_explainers(context.model, context.samples)}
+        ours = bool(defaults) and defaults == {choice.label for choice in plan.choices}
+        return cls(explainers, about, table, *summary.totals(), summary.poolings(), heatmaps, ours)
 
     def metrics(self, results: Results) -> dict[str, float | None]:
         found = {}
@@ -143,7 +149,7 @@ class ExplanationQuality(Analysis):
                 found[good[0]], subject=", ".join([good[0], *tied]), claim=claim, evidence=evidence
             )
             found = {label: finding for label, finding in found.items() if label not in tied}
-        yield from found.values()
+        yield from _with_the_weak_as_advice(found) if self.default_explainers else found.values()
         for label in results.run.options["explainers"]:
             if label not in self.explainers and (why := _why_skipped(results, label)):
                 yield Finding("explainer", "unchecked", label, f"{label} was not graded.", why)
@@ -174,7 +180,9 @@ class ExplanationQuality(Analysis):
                 evidence += f" (95% interval {number(row['ci_low'])} to {number(row['ci_high'])})."
                 return Finding("explainer", "problem", label, claim, evidence)
         if not leads:
-            why = "It needs a model, `controls`, a faithfulness metric in `metrics`, and maps that are not all zero."
+            why = "It needs a model, `controls`, and maps that are not all zero."
+            if all(about.category != "faithfulness" for about in self.about.values()):
+                why = "Add `faithfulness` to `metrics`."
             return Finding(
                 "explainer", "unchecked", label, f"Whether {label} is true to the model was not checked.", why
             )
@@ -194,17 +202,31 @@ class ExplanationQuality(Analysis):
         evidence += f" {leads[gains.argmin() if losses else gains.argmax()]}"
         if self.explainers[label].signed is False and results.run.options["relevance"] == "signed":
             evidence += ' Its maps have no sign, which these tests read. `relevance="abs"` compares sizes alone.'
-        if losses > wins or (rows >= _FEWEST_SAMPLES and np.median(gains + reaches) < _GAIN):
+        if losses > wins or (not wins and rows >= _FEWEST_SAMPLES and np.median(gains + reaches) < _GAIN):
             claim = f"Do not rely on {label}, which is no better than a map that knows nothing of the model."
             return Finding("explainer", "problem", label, claim, evidence, -gain)
         claim = f"It is unclear whether {label} is better than a map that knows nothing of the model."
-        evidence += f" {rows_to_settle(max(rows, _FEWEST_SAMPLES), reach, max(gain, _GAIN - gain), 'samples')}"
-        return Finding("explainer", "unclear", label, claim, evidence)
+        settle = rows_to_settle(max(rows, _FEWEST_SAMPLES), reach, max(gain, _GAIN - gain), "samples")
+        return Finding(
+            "explainer", "unclear", label, claim, f"{evidence} {'The tests disagree.' if wins else settle}", gain
+        )
 
     @property
     def graded(self) -> list[str]:
         """The explainers that are not controls."""
         return [label for label, explainer in self.explainers.items() if not explainer.control]
+
+
+def _with_the_weak_as_advice(found: dict[str, Finding]) -> list[Finding]:
+    """We try several explainers to find a good one, so a weak one is no problem unless all are."""
+    weak = {label: finding for label, finding in found.items() if finding.level == "problem"}
+    others = sorted((finding for label, finding in found.items() if label not in weak), key=Finding.rank)
+    best = next((finding for level in ("ok", "unclear") for finding in others if finding.level == level), None)
+    if not weak or not best:
+        return list(found.values())
+    claim = f"{best.claim.removesuffix('.')}, but do not rely on {series(weak)}."
+    evidence = " ".join([best.evidence, *(f"{label}: {finding.evidence}" for label, finding in weak.items())])
+    return [replace(best, claim=claim, evidence=evidence) if finding is best else finding for finding in others]
 
 
 def _why_skipped(results: Results, label: str | None) -> str:

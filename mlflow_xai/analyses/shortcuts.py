@@ -99,6 +99,9 @@ class Shortcut:
                 evidence += (
                     f" {rows_to_settle(self.rows, (high - low) / 2, abs(lead - _MATTERS), 'rows of other classes')}"
                 )
+            evidence += " Its picture in the report shows whether it is a mark or a part of the object." * bool(
+                self.image
+            )
         return Finding("shortcut", self.level, f"class={self.target}", claim, evidence, lead)
 
 

@@ -3,9 +3,11 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from mlflow_xai.core.results import Analysis, Results, Row, Section
@@ -44,15 +46,22 @@ class Thresholds(Analysis):
         columns: Row = {"threshold": steps}
         if population.outcomes.truth is not None:
             columns["accuracy"] = rate(_counts(population, np.zeros(1, dtype=int), steps), "accuracy")[:, 0]
-        gaps = dict(_gaps(context, steps))
-        columns |= {f"{attribute}/{name}": values for (attribute, name), values in gaps.items()}
+        columns |= {f"{attribute}/{name}": values for (attribute, name), values in _gaps(context, steps)}
         columns["deployed"] = steps == deployed
-        images = {_FILE: _figure(steps, columns.get("accuracy"), gaps, deployed)} if gaps else {}
         rows = [dict(zip(columns, cells)) for cells in zip(*columns.values())]
-        return cls(rows, (context.outcomes.classes or [None])[-1], images=images)
+        return cls(rows, (context.outcomes.classes or [None])[-1])
+
+    @cached_property
+    def figures(self) -> dict[str, bytes]:
+        table = pd.DataFrame(self.thresholds, dtype=float)
+        gaps = {tuple(name.rsplit("/", 1)): table[name] for name in table if "/" in name}
+        if not gaps:
+            return {}
+        deployed = next((row["threshold"] for row in self.thresholds if row["deployed"]), None)
+        return {_FILE: _figure(table["threshold"], table.get("accuracy"), gaps, deployed)}
 
     def section(self, results: Results) -> Section | None:
-        if not self.images:
+        if not self.figures:
             return None
         second = "the second class" if self.thresholded_class is None else f"“{self.thresholded_class}”"
         text = (
@@ -97,7 +106,7 @@ def _gaps(context: Context, steps: np.ndarray) -> Iterator[tuple[tuple[str, str]
                 yield (attribute.name, name), statistic(metric.form, parts, metric.pair(audit.pair))
 
 
-def _figure(steps: np.ndarray, accuracy: Any, gaps: dict[tuple[str, str], np.ndarray], deployed: float | None) -> bytes:
+def _figure(steps: pd.Series, accuracy: pd.Series | None, gaps: dict[Any, pd.Series], deployed: float | None) -> bytes:
     import matplotlib.style
     from matplotlib.figure import Figure
 

@@ -88,7 +88,7 @@ class Section:
     title: str
     text: str = ""
     captions: dict[str, str] = field(default_factory=dict)
-    """The names of the analysis's `images` to show, each with its caption."""
+    """The names of the analysis's `images` and `figures` to show, each with its caption."""
     table: list[Row] = field(default_factory=list)
 
 
@@ -142,6 +142,11 @@ class Analysis:
 
     def section(self, results: Results) -> Section | None:
         return None
+
+    @property
+    def figures(self) -> dict[str, bytes]:
+        """More PNG files, which follow from what is stored, and are drawn only when they are wanted."""
+        return {}
 
     def stored(self) -> Row:
         return plain({each.name: getattr(self, each.name) for each in fields(self) if each.name != "images"})

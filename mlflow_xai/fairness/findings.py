@@ -144,8 +144,10 @@ class Pairs:
 
     def evidence(self, low: int, high: int) -> str:
         shown, gap = number if self.rate.kind == "number" else percent, self.gap[low, high]
+        of_one_label = self.rate.kind == "count" and self.rate.name not in ("selection_rate", "accuracy")
+        size = "a group of {:,}" if of_one_label else "{:,} rows"
         sides = [
-            f"{shown(self.value[g])} for “{self.groups[g]['group']}” ({self.groups[g]['n']:,} rows)"
+            f"{shown(self.value[g])} for “{self.groups[g]['group']}” ({size.format(self.groups[g]['n'])})"
             for g in (low, high)
         ]
         span = [gap, gap - self.below[low, high], gap + self.above[low, high]]

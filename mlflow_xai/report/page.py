@@ -80,7 +80,7 @@ def report(results: Results, origin: Mapping[str, str] | None = None) -> str:
     for analysis in results.analyses:
         if section := analysis.section(results):
             anchor, claims = type(analysis).__name__.lower(), [found.claim for found in analysis.findings(results)]
-            sections.append((anchor, section, analysis.images, bool(claims)))
+            sections.append((anchor, section, analysis.images | analysis.figures, bool(claims)))
             anchors |= dict.fromkeys(claims, anchor)
     return (
         _templates()

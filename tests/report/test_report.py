@@ -95,7 +95,7 @@ def test_the_pages_sentences_on_groups_agree_with_its_tables(size, approved):
     assert (finding.level == "ok", finding.level == "problem") == (rule == "met", rule == "not met")
     if size >= 29 and approved < 0.8:
         assert f"than “c”: 80% against {rates.loc['c', 'selection_rate']:.0%}. In the labels it is 100%" in text
-    shown = re.findall(r"([\d.]+)% for “(\w)” \(([\d,]+) rows", text)
+    shown = re.findall(r"([\d.]+)% for “(\w)” \((?:a group of )?([\d,]+)", text)
     assert len(shown) >= 2
     for rate, group, rows in shown:
         assert float(rate) / 100 == pytest.approx(rates.loc[group, "selection_rate"], abs=0.005)
