@@ -106,6 +106,9 @@ def encode(values: np.ndarray, classes: Sequence[Any], what: str) -> np.ndarray:
         return values.argmax(1)
     if values.ndim != 1:
         raise InputError(f"{what} have shape {values.shape}. Give one label for each row, or set task='multilabel'.")
+    numbered = values.dtype.kind == "i" and all(type(label) is int and label == n for n, label in enumerate(classes))
+    if numbered and values.min(initial=0) >= 0 and values.max(initial=0) < len(classes):
+        return values.astype(np.intp)
     codes, present = pd.factorize(values)
     # Which of a model's numbered outputs means "yes" is for the user to say.
     places = positions_among(present.tolist(), classes, by_value=any(type(label) is not int for label in classes))

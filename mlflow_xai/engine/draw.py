@@ -1,6 +1,6 @@
 """Which rows are explained."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from mlflow_xai.fairness.attributes import Attribute
 from mlflow_xai.fairness.withholding import FEWEST_ROWS
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """Rows in the order of one seeded shuffle, so that any first few of them are a fair draw too."""
 
     main: np.ndarray
@@ -49,5 +48,5 @@ def draw(
             codes = attribute.codes[pool]
             for group in range(len(attribute.groups)):
                 needed[pool[codes == group][: max(options.min_group_size, FEWEST_ROWS)]] = True
-    topped_up = needed & ~np.isin(np.arange(len(order)), main)
-    return Draw(main, masked, order[topped_up[order]])
+    needed[main] = False
+    return Draw(main, masked, order[needed[order]])

@@ -108,33 +108,29 @@ class Evaluation:
     def _job(self, prepared: Prepared) -> Job:
         samples, options, plan, reader = self.samples, self.options, self.plan, self.reader
         model = prepared.model if isinstance(prepared.model, Model) else None
-        order = shuffled_rows(samples.size, options.seed)
-        localised = [Need.MASKS in plan.metrics[name].needs for _, name in plan.tasks]
         masks = samples.masks if reader and plan.tasks and reader.features.offers(Need.MASKS) else None
         most, fewer = options.max_samples, dict[tuple[str, str], int]()
         if most == "auto":
             most, fewer = row_counts(plan, model) if model and plan.tasks else (MOST_ROWS, {})
-        present = masks.present if masks and any(localised) else None
-        drawn = draw(order, present, all(localised), self.attributes, most, options)
-        self.phases: dict[Phase, np.ndarray] = {}
-        if (
-            prepared.predictor.width
-            and self.outcomes.predicted is None
-            and (samples.targets is not None or self.attributes)
-        ):
-            self.phases["predict"] = order
-        watched: dict[Any, list[int]] = {}
+        unknown = prepared.predictor.width and self.outcomes.predicted is None
+        predicts = unknown and (samples.targets is not None or self.attributes)
+        order = shuffled_rows(samples.size if predicts or plan.tasks else 0, options.seed)
+        self.phases: dict[Phase, np.ndarray] = {"predict": order} if predicts else {}
+        main, watched = order[:0], dict[Any, list[int]]()
         if reader and plan.tasks:
-            self.phases |= {"main": drawn.main, "masked": drawn.masked, "top_up": drawn.top_up}
+            localised = [Need.MASKS in plan.metrics[name].needs for _, name in plan.tasks]
+            present = masks.present if masks and any(localised) else None
+            main, masked, top_up = draw(order, present, all(localised), self.attributes, most, options)
+            self.phases |= {"main": main, "masked": masked, "top_up": top_up}
             watched, self.proxies = groups.features_that_reveal(reader, self.attributes, order)
-        if reader and masks:
-            rows = np.concatenate([drawn.main, drawn.masked, drawn.top_up])
-            masks.check_values(rows[masks.present[rows]], options.mask_values)
-            for some in reader.batches(rows[: 1 if masks.stack else None], 64):
-                masks.read(some, reader.features.grid, options.mask_values, reader.source)
+            if masks:
+                rows = np.concatenate([main, masked, top_up])
+                masks.check_values(rows[masks.present[rows]], options.mask_values)
+                for some in reader.batches(rows[: 1 if masks.stack else None], 64):
+                    masks.read(some, reader.features.grid, options.mask_values, reader.source)
         targets = labels.explained_classes(self.outcomes, options, samples.size) if prepared.predictor.width else None
         removed = reader.baseline(options.baseline if model else "mean") if reader else None
-        shown = drawn.main[: options.heatmaps]
+        shown = main[: options.heatmaps]
         return Job(
             prepared.predictor,
             model,
@@ -147,7 +143,7 @@ class Evaluation:
             targets,
             shown,
             watched,
-            {task: drawn.main[:count] for task, count in fewer.items()},
+            {task: main[:count] for task, count in fewer.items()},
         )
 
     def work(self) -> FinishedWork:
