@@ -18,7 +18,7 @@ def test_a_stored_run_opens_whole(version):
     assert results.metrics == stored["metrics"]
     means = results.samples.groupby(["metric", "explainer"])["value"].mean()
     assert {f"xai/{metric}/{explainer}": mean for (metric, explainer), mean in means.items()} == pytest.approx(
-        {key: value for key, value in results.metrics.items() if re.match("xai/(?!headline|.*_gain/)", key)}
+        {key: value for key, value in results.metrics.items() if re.match("xai/(?!headline|object|.*_gain/)", key)}
     )
     gaps = stored["fairness"] + stored.get("explanation_gaps", [])
     assert (len(results.fairness), len(results.groups)) == (len(gaps), 2)

@@ -17,6 +17,7 @@ metrics:
   random_logit: {}
   completeness: {}
   input_invariance: {shift: 1.0}
+  shortcut: {}
 controls: true
 task: classification
 classes: null
@@ -24,8 +25,10 @@ threshold: 0.5
 target: predicted
 output: null
 baseline: mean
+background: null
 pooling: l2-norm,sq
 relevance: signed
+patch: 1
 features: {}
 categorical: []
 fixed: null
@@ -34,6 +37,7 @@ inputs: null
 targets: null
 predictions: null
 masks: null
+boxes: null
 sensitive: []
 weights: null
 clusters: null
@@ -51,7 +55,9 @@ accept: []
 seed: 0
 batch_size: null
 device: cpu
+precision: float32
 heatmaps: 1
+show: []
 progress: false
 metric_prefix: ''
 step: null
