@@ -39,7 +39,7 @@ OPTIONS = {
     "progress": False,
 }
 ROWS = {"table": (256, 4096), "small CNN": (64, 2048), "ResNet-18": (8, 32)}
-SUITE_ROWS = ROWS | {"wide table": (1024,), "colour CNN": (32,), "ResNet-18": (4, 32)}
+SUITE_ROWS = ROWS | {"wide table": (1024,), "colour CNN": (32,), "ResNet-18": (4, 16)}
 SUITE_ROWS |= {"wider CNN": (512,), "DistilBERT": (16,)}
 BATCHES = {
     "table": (256, 4096),
