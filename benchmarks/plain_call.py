@@ -7,6 +7,7 @@ python -m benchmarks.plain_call precision path/to/pets [bfloat16]
 
 import copy
 import sys
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -18,33 +19,52 @@ import mlflow_xai
 from benchmarks import models, planted
 from benchmarks.timing import DEVICE, fastest, header, inside_the_model, now, row, times
 from mlflow_xai.engine import row_counts
+from mlflow_xai.predictors.model import PassCounter
 
 evaluate = partial(mlflow_xai.evaluate, progress=False)
 
 
-def forward_pass(model, inputs):
-    """The time for one row, through the model as it is written, at the best of three batch sizes."""
+@contextmanager
+def bare_passes(model, inputs):
+    """Gives a list of (seconds, rows): passes through the model as it is written, at the best of three batch sizes.
+
+    They take turns with our own passes, because a shared machine's speed drifts.
+    """
     model, large = copy.deepcopy(model).to(DEVICE), DEVICE == "cpu" and inputs[0].size > 10_000
-    batches = [torch.from_numpy(inputs[:size]).to(DEVICE) for size in ((4, 8, 32) if large else (32, 128, 256))]
-    with torch.no_grad():
-        return min(fastest(partial(model, batch), seconds=1)[0] / len(batch) for batch in batches)
+    batches = [torch.from_numpy(inputs[:size]).to(DEVICE) for size in ((4, 8, 16) if large else (32, 128, 256))]
+    forward, count, timed = torch.no_grad()(model), PassCounter.count, []
+    batch = min(batches, key=lambda batch: fastest(partial(forward, batch), seconds=1)[0] / len(batch))
+    opened = now()
+
+    def take_a_turn(counter, rows):
+        if sum(seconds for seconds, _ in timed) < 0.05 * (now() - opened):
+            started = now()
+            forward(batch)
+            timed.append((now() - started, len(batch)))
+        count(counter, rows)
+
+    with mock.patch.object(PassCounter, "count", take_a_turn):
+        yield timed
 
 
 def cost(*kinds):
     columns = "Rows", "Fewest rows", "Time", "In forward passes", "Outside the model"
     header("The call with no options, on 256 rows", "Model", *columns)
-    evaluate(*models.make("small CNN", 4))  # imports
+    for kind in ("table", "small CNN"):  # imports
+        model, inputs = models.make(kind, 16)
+        evaluate(model, mlflow_xai.dataset(inputs, np.arange(16) % 2))
     for kind in kinds or ("table", "small CNN", "ResNet-18", "ViT-B/16", "DistilBERT"):
         model, inputs = models.make(kind, 256)
         with torch.no_grad():  # so that the random model has several classes for the shortcut search
             last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
             last.bias -= model(torch.from_numpy(inputs[:8])).mean(0)
-        before, started = forward_pass(model, inputs), now()
-        with inside_the_model() as inside:
+        with bare_passes(model, inputs) as timed, inside_the_model() as inside:
+            started = now()
             results = evaluate(model, mlflow_xai.dataset(inputs, np.arange(256) % 2), channels_last=False)
-        spent, counts = now() - started, results.summary["n"] + results.summary["undefined"]
-        passes = round(2 * spent / (before + forward_pass(model, inputs)), -2)
-        row(kind, counts.max(), counts.min(), spent, f"{passes:,.0f}", f"{1 - inside[0] / spent:.0%}")
+        (bare, rows), counts = np.sum(timed, axis=0), results.summary["n"] + results.summary["undefined"]
+        spent = float(now() - started - bare)
+        passes, outside = float(f"{spent * rows / bare:.3g}"), 1 - (inside[0] - bare) / spent
+        row(kind, counts.max(), counts.min(), spent, f"{passes:,.0f}", f"{outside:.0%}")
 
 
 def _advice(results):

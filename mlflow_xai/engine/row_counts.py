@@ -18,7 +18,7 @@ _OPERATIONS_PER_BYTE = 10
 """Small layers spend their time moving values, and not multiplying them."""
 _FOR_ONE_PASS, _FOR_ONE_EXPLANATION = 3.2e10, 4e11
 """The operations that all of a task's rows may take for one forward pass each, or for one more explanation each."""
-_HUGE, _MANY_PASSES = 8e9, 1000
+_HUGE, _MANY_PASSES = 8e9, 500
 """The operations of one pass, and the passes of one task on one row, above which the fewest rows are halved."""
 _OUT_OF_SIGHT = 1e6
 """What a row is taken to cost in a model whose arithmetic cannot be seen, such as a pipeline."""
