@@ -19,6 +19,7 @@ import mlflow_xai
 from benchmarks import models, planted
 from benchmarks.timing import DEVICE, fastest, header, inside_the_model, now, row, times
 from mlflow_xai.engine import row_counts
+from mlflow_xai.metrics.registry import METRICS
 from mlflow_xai.predictors.model import PassCounter
 
 evaluate = partial(mlflow_xai.evaluate, progress=False)
@@ -81,9 +82,11 @@ def advice(folder, *kinds):
     """
     header("The cheap call against 256 rows", "Model", "Explainer", "Problems", "Only cheap", "Only full")
     side = 224 if DEVICE == "cuda" else 32
+    metrics = {name: metric.for_patches for name, metric in METRICS.items() if metric.default} | {"shortcut": {}}
     for kind in kinds or (*planted.MARKS, *planted.HONEST[: 4 if DEVICE == "cuda" else None]):
         case = planted.make(kind, DEVICE == "cuda", 200, folder, tested=256, side=side)
-        run = partial(evaluate, case.model, mlflow_xai.dataset(case.images, case.labels), heatmaps=0, patch=side // 8)
+        data = mlflow_xai.dataset(case.images, case.labels)
+        run = partial(evaluate, case.model, data, heatmaps=0, patch=side // 8, metrics=metrics)
         with mock.patch.object(row_counts, "operations", return_value=3.9e9):
             (named, problems), (best, expected) = _advice(run()), _advice(run(max_samples=256))
         same = named[0] in best if named else not best

@@ -1,6 +1,6 @@
 """Us and our peers on equal work, in one run. A ratio is printed only if the two sides' results agree.
 
-python -m benchmarks.speed [suite single sensitivity road outside interfaces kinds fairness ground_truth]
+python -m benchmarks.speed [suite single sensitivity road interfaces kinds fairness ground_truth]
 """
 
 import json
@@ -39,7 +39,7 @@ OPTIONS = {
     "progress": False,
 }
 ROWS = {"table": (256, 4096), "small CNN": (64, 2048), "ResNet-18": (8, 32)}
-SUITE_ROWS = ROWS | {"wide table": (1024,), "colour CNN": (32,), "ResNet-18": (4, 16)}
+SUITE_ROWS = ROWS | {"wide table": (1024,), "colour CNN": (32,), "ResNet-18": (4,)}
 SUITE_ROWS |= {"wider CNN": (512,), "DistilBERT": (16,)}
 BATCHES = {
     "table": (256, 4096),
@@ -181,18 +181,6 @@ def _outside(name, model, data, **options):
     row(name, total, spent[0], f"{1 - spent[0] / total:.0%}")
 
 
-def outside():
-    from mlflow_xai.metrics.registry import METRICS
-
-    header("Time outside the model, with all default metrics but ROAD", "Work", "All", "In the model", "Outside")
-    model, inputs = models.make("ResNet-18", 8 if DEVICE == "cpu" else 256)
-    data = mlflow_xai.dataset(inputs, masks=inputs[:, 0] > 1)
-    metrics = [name for name, metric in METRICS.items() if metric.default and name != "road"]
-    _outside(
-        f"ResNet-18, {len(inputs)} rows, two gradient explainers", model, data, explainers=EXPLAINERS, metrics=metrics
-    )
-
-
 def kinds():
     import transformers
     from PIL import Image
@@ -250,7 +238,7 @@ def interfaces():
 
 SECTIONS = {
     work.__name__: work
-    for work in (suite, single, sensitivity, road, outside, kinds, interfaces, audits.fairness, audits.ground_truth)
+    for work in (suite, single, sensitivity, road, kinds, interfaces, audits.fairness, audits.ground_truth)
 }
 
 if __name__ == "__main__":

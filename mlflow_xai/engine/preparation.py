@@ -47,7 +47,7 @@ def prepare(given: Any, samples: Samples, options: Options, wanted: catalogue.Wa
     reader = model.reader if isinstance(model, Model) else None
     if reader is None and samples.attributions and wanted.explanation:
         reader = reader_without_model(samples, options, device)
-    if reader and reader.features.patch(options.patch) != 1:
+    if reader and 1 not in (reader.features.patch(None), reader.features.patch(options.patch)):
         wanted.use_defaults_for_patches(options)
     if options.explainers is None and (given is not None or samples.inputs is not None):
         choices = default_explainers(model, samples)

@@ -18,8 +18,8 @@ _OPERATIONS_PER_BYTE = 10
 """Small layers spend their time moving values, and not multiplying them."""
 _FOR_ONE_PASS, _FOR_ONE_EXPLANATION = 3.2e10, 4e11
 """The operations that all of a task's rows may take for one forward pass each, or for one more explanation each."""
-_HUGE, _MANY_PASSES = 8e9, 500
-"""The operations of one pass, and the passes of one task on one row, above which the fewest rows are halved."""
+_HUGE, _MANY_PASSES = 8e9, 100
+"""The operations of one pass, and the passes of one explanation, above which the fewest rows are halved."""
 _OUT_OF_SIGHT = 1e6
 """What a row is taken to cost in a model whose arithmetic cannot be seen, such as a pipeline."""
 _WITH_WEIGHTS = (
@@ -42,10 +42,10 @@ def row_counts(plan: Plan, model: Model) -> tuple[int, dict[tuple[str, str], int
     each = operations(model)
     rows, counts = _power_of_two(_FOR_ONE_PASS / each, 16 if each > _HUGE else 32, MOST_ROWS), {}
     for label, name in plan.tasks:
-        metric, cost = plan.metrics[name], plan.costs[label]
-        if Need.EXPLAINER in metric.needs:
-            fewest = 2 if each > _HUGE or cost * metric.calls(**metric.parameters) > _MANY_PASSES else 4
-            counts[label, name] = _power_of_two(_FOR_ONE_EXPLANATION / each / max(10, cost), fewest, rows)
+        if Need.EXPLAINER in plan.metrics[name].needs:
+            cost = plan.costs[label]
+            fewest = 2 if each > _HUGE or cost > _MANY_PASSES else 4
+            counts[label, name] = _power_of_two(_FOR_ONE_EXPLANATION / each / max(20, cost), fewest, rows)
     return rows, {task: count for task, count in counts.items() if count < rows}
 
 

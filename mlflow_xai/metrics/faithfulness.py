@@ -24,6 +24,7 @@ _CLASSIFIER = {Need.MODEL, Need.CLASSES}
 _area_metric = partial(
     metric, "faithfulness", needs=_CLASSIFIER, bounds=(0, 1), logs_gain=True, calls=lambda steps: steps
 )
+_curve_metric = partial(_area_metric, for_patches={"steps": 10})
 _road_metric = partial(
     _area_metric,
     needs=_CLASSIFIER | {Need.GRID},
@@ -65,19 +66,19 @@ def _reversed(places: Tensor) -> Tensor:
     return places.shape[1] - 1 - places
 
 
-@_area_metric(better="lower", paper="Bach et al. 2015", default=True)
+@_curve_metric(better="lower", paper="Bach et al. 2015", default=True)
 def pixel_flipping(batch: Batch, explanation: Explanation, *, steps: Count = 20) -> Curve:
     """How much confidence is left as the most relevant features are removed first?"""
     return _area(*removal.curve(batch, explanation.patch_places, steps))
 
 
-@_area_metric(better="higher", paper="Samek et al. 2017")
+@_curve_metric(better="higher", paper="Samek et al. 2017")
 def pixel_flipping_lerf(batch: Batch, explanation: Explanation, *, steps: Count = 20) -> Curve:
     """How much confidence is left as the least relevant features are removed first?"""
     return _area(*removal.curve(batch, _reversed(explanation.patch_places), steps))
 
 
-@_area_metric(better="higher", paper="Petsiuk et al. 2018")
+@_curve_metric(better="higher", paper="Petsiuk et al. 2018")
 def insertion(batch: Batch, explanation: Explanation, *, steps: Count = 20) -> Curve:
     """How soon does confidence return as the most relevant features are put back into the baseline?"""
     return _area(*removal.curve(batch, explanation.patch_places, steps, keep=True))

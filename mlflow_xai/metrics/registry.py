@@ -54,7 +54,7 @@ class Metric:
     shared: bool = False
     """Whether those runs of the model serve all explainers."""
     for_patches: Mapping[str, Any] = field(default_factory=dict)
-    """Other defaults, for where patches are removed."""
+    """Other defaults, for a large input that is cut into patches."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
     @property

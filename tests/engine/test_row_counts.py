@@ -42,8 +42,7 @@ def test_a_large_model_gets_the_first_rows_of_the_full_run_and_the_two_pair():
     cheap, full = zoo.evaluate(zoo.mlp(), X), zoo.evaluate(zoo.mlp(), X, max_samples=256)
     assert set(counts(full)) == {256}
     assert counts(cheap)["integrated_gradients", "faithfulness_correlation"] == 32
-    assert counts(cheap)[:, "max_sensitivity"].to_dict() == {"integrated_gradients": 2, "input_x_gradient": 8}
-    assert counts(cheap)["integrated_gradients", "random_logit"] == 4
+    assert counts(cheap)[:, "max_sensitivity"].to_dict() == {"integrated_gradients": 2, "input_x_gradient": 4}
     assert not cheap.summary["undefined"].any()
     assert cheap.scores.keys() == full.scores.keys()
     for task, found in cheap.scores.items():

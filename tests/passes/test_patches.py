@@ -28,7 +28,9 @@ def test_patches_score_as_the_pixels_of_the_small_image_do(side, given):
     large = small.repeat(side, 2).repeat(side, 3)
     options = {"explainers": "input_x_gradient", "metrics": REMOVALS, "baseline": 0, "controls": False}
     found = zoo.evaluate(Enlarged(side), large, patch=given, **options)
-    options["metrics"] = {name: {} for name in REMOVALS} | {"faithfulness_correlation": {"runs": 48, "fraction": 0.3}}
+    if given is None:  # a large image has other defaults
+        options["metrics"] = {name: {"steps": 10} for name in REMOVALS}
+        options["metrics"] |= {"faithfulness_correlation": {"runs": 48, "fraction": 0.3}, "comprehensiveness": {}}
     zoo.assert_same_scores(found, zoo.evaluate(Enlarged(1), small, **options), 1e-3)
     assert found.record["options"]["patch"] == side
 
