@@ -113,11 +113,14 @@ class Request:
                 vars(asked)["gradient"] = gradient_of(total, inputs, retain_graph=asked is not request)
         return request, scores.detach()
 
-    @cached_property
+    @property
     def for_gradients(self) -> Request:
         """The request whose gradient means something: this one, or for a model with codes, one at their embeddings."""
-        if self.model.embeddings is None:
-            return self
+        # A request that cached itself would keep its tensors until the garbage collector came.
+        return self if self.model.embeddings is None else self._at_embeddings
+
+    @cached_property
+    def _at_embeddings(self) -> Request:
         more = (0, self.model.embeddings.size)
         scale, continuous = (
             functional.pad(values.expand_as(self.inputs).flatten(1), more) for values in (self.scale, self.continuous)

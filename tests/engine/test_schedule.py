@@ -1,9 +1,11 @@
 """Stopping in time, and losing nothing."""
 
+import gc
 import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -167,3 +169,21 @@ def test_workers_without_ray_say_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(mlflow_xai.InputError, match="Python 3.14" if sys.version_info >= (3, 15) else "`ray` extra"):
         zoo.evaluate(zoo.mlp(), DATA, workers=2)
+
+
+def test_a_batchs_tensors_are_freed_without_the_garbage_collector():
+    inputs, alive = [], []
+
+    @mlflow_xai.metric(better="higher")
+    def watch(batch, explanation):
+        alive.append(sum(earlier() is not None for earlier in inputs))
+        inputs.append(weakref.ref(batch.request.inputs))
+        return batch.target
+
+    gc.disable()
+    try:
+        metrics = ["watch", "faithfulness", "robustness", "randomisation", "axiomatic"]
+        zoo.evaluate(zoo.cnn(), zoo.image_data(), explainers="integrated_gradients", metrics=metrics, batch_size=2)
+    finally:
+        gc.enable()
+    assert alive == [0, 0, 0, 0]
