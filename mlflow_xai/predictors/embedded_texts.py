@@ -26,23 +26,28 @@ class OnEmbeddings(nn.Module):
         if frame is None:
             frame = torch.tensor(self.frames[text.shape[1]], device=text.device).expand(len(text), -1, -1)
         ids, *rest = frame.unbind(1)
-        places, others = (ids < 0).nonzero(as_tuple=True), dict(zip(self.keys[1:], rest))
+        places, others = ((ids < 0).cumsum(1) - 1).clamp(min=0), dict(zip(self.keys[1:], rest))
         table = self.classifier.get_input_embeddings()
         if self.placeholders is None:
-            vectors = table(ids.clamp(min=0)).index_put(places, text.flatten(0, 1))
+            vectors = _set(table(ids.clamp(min=0)), ids < 0, text, places)
             return self.classifier(inputs_embeds=vectors, **others)
         placeholders = ids.new_tensor(self.placeholders[: text.shape[1]])
         with ExitStack() as hooks:  # an encoder and a decoder each look the tokens up
             for layer in self.classifier.modules():
                 if isinstance(layer, nn.Embedding) and layer.weight is table.weight:
                     hooks.enter_context(layer.register_forward_hook(partial(_with_vectors, placeholders, text)))
-            return self.classifier(input_ids=ids.index_put(places, placeholders.repeat(len(text))), **others)
+            return self.classifier(input_ids=torch.where(ids < 0, placeholders[places], ids), **others)
 
 
 def _with_vectors(placeholders: Tensor, text: Tensor, _: nn.Module, given: tuple[Tensor], found: Tensor) -> Tensor:
     """What a lookup found, with the text's own vector for each placeholder."""
-    rows, places = torch.isin(given[0], placeholders).nonzero(as_tuple=True)
-    return found.index_put((rows, places), text[rows, torch.searchsorted(placeholders, given[0][rows, places])])
+    places = torch.searchsorted(placeholders, given[0].contiguous()).clamp(max=len(placeholders) - 1)
+    return _set(found, placeholders[places] == given[0], text, places)
+
+
+def _set(vectors: Tensor, where: Tensor, text: Tensor, places: Tensor) -> Tensor:
+    """The vectors, with the text's at those places where it is true. Indexing by a mask would wait for a GPU."""
+    return torch.where(where[..., None], text.gather(1, places[..., None].expand(-1, -1, text.shape[2])), vectors)
 
 
 class EmbeddedTexts(Source):
