@@ -26,17 +26,18 @@ class OnEmbeddings(nn.Module):
         if frame is None:
             frame = torch.tensor(self.frames[text.shape[1]], device=text.device).expand(len(text), -1, -1)
         ids, *rest = frame.unbind(1)
-        places, others = ((ids < 0).cumsum(1) - 1).clamp(min=0), dict(zip(self.keys[1:], rest))
+        is_text = ids < 0
+        places, others = (is_text.cumsum(1) - 1).clamp(min=0), dict(zip(self.keys[1:], rest))
         table = self.classifier.get_input_embeddings()
         if self.placeholders is None:
-            vectors = _set(table(ids.clamp(min=0)), ids < 0, text, places)
+            vectors = _set(table(ids.clamp(min=0)), is_text, text, places)
             return self.classifier(inputs_embeds=vectors, **others)
         placeholders = ids.new_tensor(self.placeholders[: text.shape[1]])
         with ExitStack() as hooks:  # an encoder and a decoder each look the tokens up
             for layer in self.classifier.modules():
                 if isinstance(layer, nn.Embedding) and layer.weight is table.weight:
                     hooks.enter_context(layer.register_forward_hook(partial(_with_vectors, placeholders, text)))
-            return self.classifier(input_ids=torch.where(ids < 0, placeholders[places], ids), **others)
+            return self.classifier(input_ids=torch.where(is_text, placeholders[places], ids), **others)
 
 
 def _with_vectors(placeholders: Tensor, text: Tensor, _: nn.Module, given: tuple[Tensor], found: Tensor) -> Tensor:
